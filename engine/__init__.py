@@ -1,0 +1,1 @@
+"""Class-incremental learning on a frozen Vision Transformer."""
