@@ -1,0 +1,141 @@
+"""Encoded bytes to an upright RGB array: the one decoder behind packing, training and prediction."""
+
+import contextlib
+import io
+import struct
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+
+from data_shards.errors import ShardError
+
+MAX_SHORT_SIDE = 512
+MAX_PIXELS = 160_000_000
+
+with contextlib.suppress(ImportError):  # the `heic` extra
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
+
+# The formats that are read, each with its extension in a shard. Pillow knows more, but some (EPS) run a program.
+EXTENSIONS = {
+    "JPEG": "jpg",
+    "MPO": "jpg",
+    "PNG": "png",
+    "WEBP": "webp",
+    "TIFF": "tif",
+    "BMP": "bmp",
+    "GIF": "gif",
+    "AVIF": "avif",
+    "HEIF": "heic",
+    "JPEG2000": "jp2",
+    "PPM": "ppm",
+}
+Image.init()
+_FORMATS = tuple(name for name in EXTENSIONS if name in Image.OPEN)
+
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_TOO_LARGE = f"more than {MAX_PIXELS:,} pixels; scale it down"
+
+
+def decode(data: bytes) -> np.ndarray:
+    """The picture as upright RGB uint8 [height, width, 3], read-only, with a short side of at most 512 pixels.
+
+    Raises a ShardError that gives the reason; the caller knows the file's name.
+    """
+    return np.asarray(_load(data)[0])
+
+
+def probe(data: bytes) -> tuple[str, int, int]:
+    """Check that `decode` succeeds, and give the format's extension and the decoded height and width."""
+    picture, extension = _load(data)
+    return extension, picture.height, picture.width
+
+
+def has_image_header(path: Path) -> bool:
+    """Whether a file starts like an image, whatever its name."""
+    with path.open("rb") as file:
+        try:
+            Image.open(file, formats=_FORMATS)
+        except Exception as error:
+            return isinstance(error, Image.DecompressionBombError)
+    return True
+
+
+def to_picture(image: Image.Image) -> Image.Image:
+    """Any PIL image as upright 8-bit RGB with its short side capped. The pixels of `image` are left as they are."""
+    return _finish(image, _capped(image.size), None)
+
+
+def _load(data: bytes) -> tuple[Image.Image, str]:
+    try:
+        image: ImageFile.ImageFile = Image.open(io.BytesIO(data), formats=_FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise ShardError(_TOO_LARGE)
+        image.decodermaxblock = len(data)  # one call into the codec, so the GIL changes hands once
+        size = _capped(image.size)
+        # A large JPEG is decoded at 1/2, 1/4 or 1/8 scale; the box is the picture's exact extent at that scale.
+        draft = image.draft(None, size) if size != image.size and image.format in ("JPEG", "MPO") else None
+        return _finish(image, size, draft[1] if draft else None), EXTENSIONS[str(image.format)]
+    except (ShardError, MemoryError):
+        raise
+    except Image.DecompressionBombError:
+        raise ShardError(_TOO_LARGE) from None
+    except UnidentifiedImageError:
+        if data[4:12] in (b"ftypheic", b"ftypheix", b"ftypmif1") and "HEIF" not in _FORMATS:
+            raise ShardError("HEIC needs the heic extra: pip install 'nacre-cil[heic]'") from None
+        raise ShardError("not an image in a supported format" if data else "empty file") from None
+    except Exception as error:  # Pillow's parsers raise a dozen types on damaged input
+        raise ShardError(f"damaged image ({' '.join(str(error).split())})") from error
+
+
+def _capped(size: tuple[int, int]) -> tuple[int, int]:
+    scale = min(1.0, MAX_SHORT_SIDE / min(size))
+    return round(size[0] * scale), round(size[1] * scale)
+
+
+def _finish(image: Image.Image, size: tuple[int, int], box: tuple[float, float, float, float] | None) -> Image.Image:
+    image.load()
+    turn = _orientation(image)  # after loading: Pillow turns a TIFF itself, and then drops the tag
+    image = _to_rgb(image)
+    if image.size != size:
+        image = image.resize(size, Image.Resampling.BICUBIC, box, reducing_gap=3.0)
+    return image if turn is None else image.transpose(turn)
+
+
+def _orientation(image: Image.Image) -> Image.Transpose | None:
+    try:
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, struct.error):  # viewers show a picture with broken EXIF as it is stored
+        return None
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        image = _to_8_bits(image)
+    if image.has_transparency_data:
+        over = image.convert("RGBA")
+        image = Image.new("RGB", over.size, "white")
+        image.paste(over, mask=over)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Scale deep greyscale, which Pillow's own conversion would clip at 255."""
+    values = np.asarray(image)
+    white = 1 if image.mode == "F" else 65535
+    if (image.mode == "I" and image.format == "TIFF") or not 0 <= values.min() <= values.max() <= white:
+        raise ShardError("signed or 32-bit pixels with no fixed white level; save it with 8 or 16 unsigned bits")
+    grey = np.rint(values * np.float32(255 / white)).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)

@@ -1,0 +1,140 @@
+"""The index of a packed set: `index.json` lists the classes and shards, `samples.npy` says where each sample lies."""
+
+import hashlib
+import io
+import json
+import shlex
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+
+from data_shards.errors import ShardError
+
+FORMAT_VERSION = 1
+INDEX_FILE = "index.json"
+TABLE_FILE = "samples.npy"
+SPLITS = ("train", "test")
+REPAIR = "copy or pack the set again"
+
+SAMPLE = np.dtype(
+    [
+        ("offset", "<i8"),  # of the sample's first tar header
+        ("size", "<i8"),  # of all its tar records, padding included
+        ("shard", "<i4"),  # position in ShardSet.shards
+        ("crc32", "<u4"),  # of that byte range
+        ("split", "<i4"),  # position in SPLITS
+        ("label", "<i4"),  # position in ShardSet.classes
+        ("height", "<i4"),  # as decoded
+        ("width", "<i4"),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One tar file. `name` is relative to the set's folder."""
+
+    name: str
+    bytes: int
+    samples: int
+    sha256: str
+
+
+@dataclass(frozen=True, eq=False)
+class ShardSet:
+    """A packed dataset. `train` and `test` have one `SAMPLE` row per image; `digest` identifies the data."""
+
+    folder: Path
+    classes: tuple[str, ...]
+    shards: tuple[Shard, ...]
+    train: np.ndarray
+    test: np.ndarray
+    digest: str
+
+    @classmethod
+    def open(cls, folder: Path) -> "ShardSet":
+        """Load and check the index, and check that every shard is there at its full size."""
+        path = folder / INDEX_FILE
+        if not path.is_file():
+            state = f"has no {INDEX_FILE}" if folder.exists() else "does not exist"
+            command = ("IMAGE_FOLDER", str(folder))
+            if folder.exists() and (folder.is_file() or any(folder.iterdir())):  # the images themselves, most likely
+                command = (str(folder), "SHARD_FOLDER")
+            raise ShardError(f"{folder} {state}; make shards with: python -m data_shards.pack {shlex.join(command)}")
+        try:
+            shards = _load(folder)
+        except (ValueError, KeyError, TypeError, EOFError) as error:
+            raise ShardError(f"{path} is damaged ({type(error).__name__}: {error}); {REPAIR}") from error
+        for shard in shards.shards:
+            tar = folder / shard.name
+            if not tar.is_file():
+                raise ShardError(f"{tar} is missing; {REPAIR}")
+            if (size := tar.stat().st_size) != shard.bytes:
+                raise ShardError(f"{tar} has {size:,} bytes, but the index says {shard.bytes:,}; {REPAIR}")
+        return shards
+
+    def __str__(self) -> str:
+        return (
+            f"{self.folder}: {_count(len(self.classes), 'class', 'classes')}, {len(self.train):,} train and "
+            f"{len(self.test):,} test images in {_count(len(self.shards), 'shard', 'shards')} "
+            f"({sum(shard.bytes for shard in self.shards) / 1e6:,.1f} MB)"
+        )
+
+
+def write_index(folder: Path, classes: Sequence[str], shards: Sequence[Shard], table: np.ndarray) -> None:
+    """Write the index of the shards in `folder`; `table` has the dtype `SAMPLE`."""
+    np.save(folder / TABLE_FILE, table, allow_pickle=False)
+    index = {
+        "format_version": FORMAT_VERSION,
+        "classes": list(classes),
+        "counts": _class_counts(table, len(classes)),
+        "shards": [asdict(shard) for shard in shards],
+        "samples_sha256": hashlib.sha256((folder / TABLE_FILE).read_bytes()).hexdigest(),
+    }
+    (folder / INDEX_FILE).write_text(json.dumps(index, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _load(folder: Path) -> ShardSet:
+    index = json.loads((folder / INDEX_FILE).read_bytes())
+    if index["format_version"] > FORMAT_VERSION:
+        raise ShardError(
+            f"{folder / INDEX_FILE} has format version {index['format_version']}, "
+            f"but this Nacre reads up to {FORMAT_VERSION}; upgrade nacre-cil"
+        )
+    classes = tuple(index["classes"])
+    if not all(isinstance(name, str) for name in classes) or len(set(classes)) < len(classes):
+        raise ValueError("class names must be distinct strings")
+    shards = tuple(Shard(**entry) for entry in index["shards"])
+    for shard in shards:
+        name = PureWindowsPath(shard.name)  # splits at both kinds of slash, and knows drives
+        if name.anchor or ".." in name.parts:
+            raise ValueError(f"the shard name {shard.name!r} leaves the folder")
+
+    path = folder / TABLE_FILE
+    if not path.is_file() or hashlib.sha256(data := path.read_bytes()).hexdigest() != index["samples_sha256"]:
+        raise ShardError(f"{path} is missing or does not match its checksum; {REPAIR}")
+    table = np.load(io.BytesIO(data), allow_pickle=False)
+    if (
+        table.dtype != SAMPLE
+        or _class_counts(table, len(classes)) != index["counts"]
+        or table["label"].max() >= len(classes)
+        or np.bincount(table["shard"], minlength=len(shards)).tolist() != [shard.samples for shard in shards]
+        or (table["offset"] + table["size"] > np.array([shard.bytes for shard in shards])[table["shard"]]).any()
+    ):
+        raise ValueError(f"its classes or shards disagree with {TABLE_FILE}")
+    train, test = (table[table["split"] == split] for split in range(len(SPLITS)))
+    digest = hashlib.sha256(json.dumps(index, sort_keys=True).encode()).hexdigest()
+    return ShardSet(folder, classes, shards, train, test, digest)
+
+
+def _class_counts(table: np.ndarray, classes: int) -> dict[str, list[int]]:
+    return {
+        name: np.bincount(table["label"][table["split"] == split], minlength=classes).tolist()
+        for split, name in enumerate(SPLITS)
+    }
+
+
+def _count(number: int, one: str, many: str) -> str:
+    return f"{number:,} {one if number == 1 else many}"

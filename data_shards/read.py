@@ -1,0 +1,46 @@
+"""Random access to the encoded images of a packed set."""
+
+import io
+import os
+import zlib
+
+import numpy as np
+from webdataset.tariterators import tar_file_iterator
+
+from data_shards.decode import EXTENSIONS
+from data_shards.errors import ShardError
+from data_shards.index import REPAIR, ShardSet
+
+_IMAGE_SUFFIXES = tuple(f".{extension}" for extension in EXTENSIONS.values())
+
+
+def read_images(shards: ShardSet, samples: np.ndarray) -> list[bytes]:
+    """The original bytes of the given rows of `shards.train` or `shards.test`, in that order. Thread-safe."""
+    if not len(samples):
+        return []
+    # Each sample's byte range holds whole tar records, so any selection of them, joined, is a tar stream.
+    stream = io.BytesIO(b"".join(_read_records(shards, samples)))
+    members = tar_file_iterator(stream, select_files=lambda name: name.endswith(_IMAGE_SUFFIXES))
+    images = [member["data"] for member in members]
+    if len(images) != len(samples):
+        names = ", ".join(shards.shards[number].name for number in np.unique(samples["shard"]))
+        raise ShardError(f"{shards.folder}: {len(samples)} samples of {names} hold {len(images)} images; {REPAIR}")
+    return images
+
+
+def _read_records(shards: ShardSet, samples: np.ndarray) -> list[bytes]:
+    records = [b""] * len(samples)
+    for number in np.unique(samples["shard"]):
+        path = shards.folder / shards.shards[number].name
+        (rows,) = np.nonzero(samples["shard"] == number)
+        try:
+            with path.open("rb", buffering=0) as file:
+                for row, (offset, size, crc) in zip(
+                    rows, samples[["offset", "size", "crc32"]][rows].tolist(), strict=True
+                ):
+                    records[row] = os.pread(file.fileno(), size, offset)
+                    if zlib.crc32(records[row]) != crc:
+                        raise ShardError(f"{path} is damaged in the sample at byte {offset:,}; {REPAIR}")
+        except OSError as error:
+            raise ShardError(f"{path} cannot be read ({error.strerror}); {REPAIR}") from error
+    return records
