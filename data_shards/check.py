@@ -1,9 +1,12 @@
 """Decode every image of a source before anything is written."""
 
+import contextlib
 import logging
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
 
 from tqdm import tqdm
@@ -16,7 +19,8 @@ from data_shards.threads import thread_pool
 
 log = logging.getLogger(__name__)
 
-_BATCH = 16  # images to a job
+_TINY_BYTES = 6000
+_QUEUED = 4096  # jobs at a time: a million futures would take gigabytes
 
 
 class Facts(NamedTuple):
@@ -30,21 +34,15 @@ class Facts(NamedTuple):
 
 def check_images(entries: Sequence[Entry], *, skip_bad: bool, workers: int | None, progress: bool) -> dict[str, Facts]:
     """The facts of each good file, by path. Bad files are all listed: in a warning with `skip_bad`, else an error."""
-    batches = [entries[start : start + _BATCH] for start in range(0, len(entries), _BATCH)]
     good, bad = {}, []
-    with (
-        thread_pool(workers) as pool,
-        tqdm(desc="checking", total=len(entries), unit="image", disable=None if progress else True) as bar,
-    ):
-        for batch, results in zip(
-            batches, pool.map(lambda batch: [_check(entry) for entry in batch], batches), strict=True
-        ):
-            for entry, result in zip(batch, results, strict=True):
-                if isinstance(result, Facts):
-                    good[entry.path] = result
-                else:
-                    bad.append(f"\n  {entry.path}: {result}")
-            bar.update(len(batch))
+    with thread_pool(workers) as pool:
+        results = _check_all(entries, pool)
+        bar = tqdm(results, desc="checking", total=len(entries), unit="image", disable=None if progress else True)
+        for result, entry in zip(bar, entries, strict=True):
+            if isinstance(result, Facts):
+                good[entry.path] = result
+            else:
+                bad.append(f"\n  {entry.path}: {result}")
     if bad:
         count, listed = f"{len(bad):,} of {len(entries):,} files", "".join(bad)
         if not good:
@@ -55,19 +53,33 @@ def check_images(entries: Sequence[Entry], *, skip_bad: bool, workers: int | Non
     return good
 
 
+def _check_all(entries: Sequence[Entry], pool: Executor) -> Iterator[Facts | str]:
+    # Threads that decode tiny files mostly pass the GIL around, and are slower together than one alone.
+    tiny = fmean(_size(entry) for entry in entries[:: len(entries) // 100 + 1]) < _TINY_BYTES
+    for start in range(0, len(entries), _QUEUED):
+        batch = entries[start : start + _QUEUED]
+        yield from map(_check, batch) if tiny else pool.map(_check, batch)
+
+
 def _check(entry: Entry) -> Facts | str:
     """The file's facts, or why it cannot be packed."""
-    if entry.label is None:
-        return "not in a class folder"
-    if entry.path.lower().endswith(UNSUPPORTED_SUFFIXES):  # a raw photo would open as a TIFF of its thumbnail
-        return "unsupported format; convert it to JPEG or PNG"
     path = Path(entry.path)
     try:
         if not path.is_file():
             return "no such file"
+        if entry.label is None:
+            return "not in a class folder"
+        if entry.path.lower().endswith(UNSUPPORTED_SUFFIXES):  # a raw photo would open as a TIFF of its thumbnail
+            return "unsupported format; convert it to JPEG or PNG"
         data = path.read_bytes()
         return Facts(*probe(data), zlib.crc32(data))
     except OSError as error:
         return str(error.strerror)
     except ShardError as error:
         return str(error)
+
+
+def _size(entry: Entry) -> int:
+    with contextlib.suppress(OSError):  # `_check` reports it
+        return Path(entry.path).stat().st_size
+    return 0

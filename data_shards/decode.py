@@ -2,7 +2,9 @@
 
 import contextlib
 import io
+import re
 import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +46,9 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+# Signature, header (width, height, 8-bit RGB, not interlaced, CRC), then at once a data chunk (length).
+_PLAIN_PNG = re.compile(rb"\x89PNG\r\n\x1a\n\0\0\0\rIHDR(.{8})\x08\x02\0\0\0(.{8})IDAT", re.DOTALL)
+_PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
 _TOO_LARGE = f"more than {MAX_PIXELS:,} pixels; scale it down"
 
 
@@ -78,6 +83,8 @@ def to_picture(image: Image.Image) -> Image.Image:
 
 def _load(data: bytes) -> tuple[Image.Image, str]:
     try:
+        if (plain := _plain_png(data)) is not None:
+            return plain, "png"
         image: ImageFile.ImageFile = Image.open(io.BytesIO(data), formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise ShardError(_TOO_LARGE)
@@ -96,6 +103,23 @@ def _load(data: bytes) -> tuple[Image.Image, str]:
         raise ShardError("not an image in a supported format" if data else "empty file") from None
     except Exception as error:  # Pillow's parsers raise a dozen types on damaged input
         raise ShardError(f"damaged image ({' '.join(str(error).split())})") from error
+
+
+def _plain_png(data: bytes) -> Image.Image | None:
+    """A small RGB PNG of one data chunk and no metadata, straight from Pillow's codec; None for any other file.
+
+    At 32 pixels, `Image.open` spends longer in Python, holding the GIL, than the codec spends on the pixels.
+    """
+    if not (match := _PLAIN_PNG.match(data)):
+        return None
+    width, height, header_crc, length = struct.unpack(">4I", b"".join(match.groups()))
+    end = match.end() + length
+    small = 0 < width <= MAX_SHORT_SIDE and 0 < height <= MAX_SHORT_SIDE
+    if not small or data[end + 4 :] != _PNG_END or zlib.crc32(data[12:29]) != header_crc:
+        return None
+    image = Image.new("RGB", (width, height), None)
+    image.frombytes(data[match.end() : end], "zip", "RGB")
+    return image
 
 
 def _capped(size: tuple[int, int]) -> tuple[int, int]:

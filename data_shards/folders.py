@@ -61,6 +61,7 @@ def _split_folders(root: Path, inside: dict[str, set[str]]) -> dict[str, str]:
     # A folder `train` with no subfolders is a class, as in car/, plane/, train/.
     train = [top for top in inside if top.lower() in TRAIN_NAMES and inside[top]]
     test = [top for name in TEST_NAMES for top in inside if top.lower() == name]
+    test.sort(key=lambda top: not inside[top])  # competitions ship an unlabelled test/ beside a labelled val/
     if not train:
         if test and all(top.lower() in TRAIN_NAMES + TEST_NAMES for top in inside):
             raise ShardError(f"{root} has {test[0]}/ but no train/ with class folders; {_LAYOUT}")
@@ -91,8 +92,13 @@ def _walk(folder: str, parts: Parts, ancestors: frozenset[str]) -> Iterator[Part
             continue
         if child.is_dir():
             yield from _walk(child.path, (*parts, child.name), ancestors | {real})
-        elif child.name.lower().endswith(_IMAGE_SUFFIXES) or (child.is_file() and has_image_header(Path(child))):
+        elif child.name.lower().endswith(_IMAGE_SUFFIXES) or _may_be_image(Path(child)):
             yield (*parts, child.name)
+
+
+def _may_be_image(path: Path) -> bool:
+    """A broken link counts, so that it is reported: it may stand for a whole class."""
+    return has_image_header(path) if path.is_file() else not path.exists()
 
 
 def _is_clutter(name: str) -> bool:

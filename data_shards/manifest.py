@@ -31,7 +31,7 @@ def list_csv(file: Path) -> list[Entry]:
                 raise ShardError(f"{where}: the {column} is empty or not one line of text; fix or delete the row")
         name = row["path"].replace("\\", "/")
         path = str(file.parent / name)
-        if (earlier := first_line.setdefault(os.path.realpath(path), line)) != line:
+        if (earlier := first_line.setdefault(os.path.normpath(file.absolute().parent / name), line)) != line:
             raise ShardError(f"{where}: {name} is already on line {earlier}; list each image once")
         split = row["split"].lower() if "split" in row else None
         if split is not None and split not in TRAIN_NAMES + TEST_NAMES:
@@ -44,8 +44,11 @@ def list_csv(file: Path) -> list[Entry]:
     test = [name for name in TEST_NAMES if name in present]
     for name in test[1:]:
         log.warning("%s: the rows of split %r are left out: the test split is %r", file, name, test[0])
-    splits = {None: None, **dict.fromkeys(TRAIN_NAMES, "train"), **dict.fromkeys(test[:1], "test")}
-    kept = [entry._replace(split=splits[entry.split]) for entry in entries if entry.split in splits]
+    kept = [
+        entry._replace(split=entry.split and ("test" if entry.split in test else "train"))
+        for entry in entries
+        if entry.split not in test[1:]
+    ]
     return sorted(kept, key=lambda entry: entry.name)
 
 
@@ -57,7 +60,7 @@ def _rows(file: Path) -> Iterator[tuple[int, dict[str, str]]]:
         raise ShardError(f'{file} is not UTF-8 text; save it as "CSV UTF-8", or give a folder') from None
     start, delimiter, header = _header(file, lines)
     columns = _columns(header)
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for cells in reader:
             line, cells = start + reader.line_num, [cell.strip() for cell in cells]

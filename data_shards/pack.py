@@ -6,8 +6,9 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
-from tyro.conf import FlagCreatePairsOff, Positional
+from tyro.conf import FlagCreatePairsOff, Positional, arg
 
 from data_shards import cli
 from data_shards.check import check_images
@@ -89,9 +90,9 @@ def _check_classes(entries: Sequence[Entry]) -> None:
 class Command:
     """Pack images into WebDataset shards with an index."""
 
-    source: Positional[Path]
+    source: Annotated[Positional[Path], arg(metavar="SOURCE")]
     """FOLDER/{train,test}/CLASS/*, FOLDER/CLASS/*, or a CSV file with the columns path, label and optionally split."""
-    out: Positional[Path]
+    out: Annotated[Positional[Path], arg(metavar="OUT")]
     """A new or empty folder for the shards."""
     holdout: float = HOLDOUT
     """Share of each class kept for testing, if the source has no splits of its own."""

@@ -3,8 +3,9 @@
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
-from tyro.conf import Positional
+from tyro.conf import Positional, arg
 
 from data_shards import cli
 from data_shards.errors import ShardError
@@ -35,7 +36,7 @@ def _sha256(path: Path) -> str:
 class Command:
     """Check a packed set against the sizes and checksums in its index."""
 
-    folder: Positional[Path]
+    folder: Annotated[Positional[Path], arg(metavar="FOLDER")]
     """A folder written by data_shards.pack."""
 
 
