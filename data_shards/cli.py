@@ -24,28 +24,32 @@ def run(
     prog: str,
     errors: tuple[type[Exception], ...] = (),
     args: Sequence[str] | None = None,
+    defaults: Callable[[Config], Config | None] = lambda _: None,
 ) -> None:
     """Parse `args` (by default the command line) into the dataclass `config` and call `main` with it.
 
     Exits with status 2 on a wrong flag (a ValueError in `__post_init__` is one), 1 on a ShardError, an OSError or
-    one of `errors`, and 130 on Ctrl-C. `prog` is the command as typed, such as "python -m engine.train".
+    one of `errors`, and 130 on Ctrl-C. `prog` is the command as typed, such as "python -m engine.train". If `defaults`
+    returns a config for what was parsed, the flags are parsed again on top of that one.
     """
     expected: tuple[type[Exception], ...] = (ShardError, OSError, *errors)
     # Pillow warns about odd metadata and large pictures without naming the file; `decode` judges both itself.
     warnings.filterwarnings("ignore", module=r"PIL\.")
     try:
-        main(_parse(config, prog, args))
+        parsed = _parse(config, prog, args, None)
+        default = defaults(parsed)
+        main(parsed if default is None else _parse(config, prog, args, default))
     except expected as error:
         _fail(str(error), 1)
     except KeyboardInterrupt:
         _fail("interrupted", 130)
 
 
-def _parse(config: type[Config], prog: str, args: Sequence[str] | None) -> Config:
+def _parse(config: type[Config], prog: str, args: Sequence[str] | None, default: Config | None) -> Config:
     complaint = io.StringIO()
     try:
         with contextlib.redirect_stderr(complaint):
-            return tyro.cli(config, prog=prog, args=args)
+            return tyro.cli(config, prog=prog, args=args, default=default or tyro.MISSING_NONPROP)
     except SystemExit as stop:
         if not stop.code:  # --help
             raise

@@ -1,0 +1,141 @@
+"""Each kernel against the compiled library ops that it replaces. On a CPU those ops are the engine's path too."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bench import stock
+from bench.checks import check
+from bench.conftest import Measure
+from bench.machine import DEVICE, dtype_of, graphed
+from engine.data.preprocess import Preprocess
+from nacre_kernels import crop
+from nacre_kernels.add_norm import add_norm
+from nacre_kernels.mlp import MlpWeights, mlp
+from nacre_kernels.opg import Pooling, opg_loss
+from nacre_kernels.pair import Pair
+from nacre_kernels.prefix_attention import prefix_attention
+
+pytestmark = pytest.mark.gpu
+
+Op = Callable[..., Sequence[Tensor]]
+WIDTH, HEADS = 768, 12
+directions = pytest.mark.parametrize("backward", [False, True], ids=["forward", "forward+backward"], scope="module")
+
+
+def compare(
+    row: str, contender: str, measure: Measure, ours: Op, plain: Op, inputs: Sequence[Tensor], backward: bool,
+    flops: float = 0,
+) -> None:  # fmt: skip
+    """Inputs in bf16 stand for activations, which eager takes in fp32."""
+
+    def prepared(op: Op, dtype: torch.dtype) -> Callable[[], Sequence[Tensor]]:
+        leaves = [x.to(torch.promote_types(x.dtype, dtype)).detach().requires_grad_(backward) for x in inputs]
+        generator = torch.Generator(DEVICE).manual_seed(0)
+        grads = [torch.randn(y.shape, device=DEVICE, generator=generator).to(y.dtype) for y in op(*leaves)]
+
+        def call() -> Sequence[Tensor]:
+            outputs = op(*leaves)
+            results = torch.autograd.grad(outputs, leaves, grads) if backward else ()
+            return [*(y.detach() for y in outputs), *results]
+
+        return call
+
+    dtype = dtype_of(contender, torch.bfloat16)
+    op = {"nacre": ours, "stock": torch.compile(plain, fullgraph=True, dynamic=False), "eager": plain}[contender]
+    call = prepared(op, dtype)
+    check(call(), prepared(plain, torch.float32)(), torch.float16)
+    name = f"Kernel: {row}, {'forward + backward' if backward else 'forward'}"
+    measure(name, contender, call if contender == "eager" else graphed(call), flops=flops)
+
+
+def activations(*shape: int) -> Tensor:
+    return torch.randn(shape, device=DEVICE).bfloat16()
+
+
+@directions
+@pytest.mark.parametrize("shape", [(32, 197, 4), (256, 197, 4), (20, 257, 20)], ids=str, scope="module")
+def test_prefix_attention(shape: tuple[int, int, int], backward: bool, contender: str, measure: Measure) -> None:
+    batch, tokens, length = shape
+    compare(
+        f"prefix attention, batch {batch}, {tokens} + {length} keys", contender, measure,
+        lambda qkv, prefix: [prefix_attention(Pair(qkv), Pair(prefix), HEADS).new],
+        lambda qkv, prefix: [stock.attend(qkv, prefix, HEADS)],
+        [activations(batch, tokens, 3 * WIDTH), torch.randn(1, length, 2 * WIDTH, device=DEVICE)],
+        backward, flops=(14 if backward else 4) * batch * tokens * (tokens + length) * WIDTH,
+    )  # fmt: skip
+
+
+@directions
+def test_opg(backward: bool, contender: str, measure: Measure) -> None:
+    compare(
+        "OPG loss, batch 48, 12 blocks", contender, measure,
+        lambda *drifts: [opg_loss(drifts, Pooling(1.0, 1.0)).sum()],
+        lambda *drifts: [stock.opg(drifts, {"opg-block": 1.0, "opg-dim": 1.0})],
+        [activations(48, 202, WIDTH) for _ in range(12)], backward,
+    )  # fmt: skip
+
+
+@directions
+def test_mlp(backward: bool, contender: str, measure: Measure) -> None:
+    hidden = 4 * WIDTH
+    weights = MlpWeights(*(activations(*shape) / 32 for shape in [(hidden, WIDTH), (hidden,), (hidden, WIDTH), (WIDTH,)]))
+    tensors = [weights.up, weights.up_bias, weights.down.T.contiguous(), weights.down_bias]
+    by_dtype = {torch.bfloat16: tensors, torch.float32: [tensor.float() for tensor in tensors]}
+
+    def plain(x: Tensor) -> list[Tensor]:
+        up, up_bias, down, down_bias = by_dtype[x.dtype]
+        return [F.linear(F.gelu(F.linear(x, up, up_bias)), down, down_bias)]
+
+    compare(
+        "MLP, batch 48", contender, measure, lambda x: [mlp(Pair(x), weights).new], plain,
+        [activations(48, 202, WIDTH)], backward, flops=(8 if backward else 4) * 48 * 202 * WIDTH * hidden,
+    )  # fmt: skip
+
+
+@directions
+def test_add_norm(backward: bool, contender: str, measure: Measure) -> None:
+    scale, shift = torch.ones(WIDTH, device=DEVICE), torch.zeros(WIDTH, device=DEVICE)
+
+    def ours(stream: Tensor, branch: Tensor) -> list[Tensor]:
+        result = add_norm(Pair(stream), Pair(branch), 1e-6, branch.dtype)
+        return [result.stream.new, result.normed.new]
+
+    def plain(stream: Tensor, branch: Tensor) -> list[Tensor]:
+        stream = stream + branch
+        return [stream, F.layer_norm(stream, [WIDTH], scale, shift, 1e-6).to(branch.dtype)]
+
+    inputs = [activations(48, 202, WIDTH).float(), activations(48, 202, WIDTH)]
+    compare("add and LayerNorm, batch 48", contender, measure, ours, plain, inputs, backward)
+
+
+@pytest.mark.parametrize("shape", [(32, 32), (375, 500)], ids=str, scope="module")
+def test_crop(shape: tuple[int, int], contender: str, measure: Measure) -> None:
+    """PyTorch resizes one box at a time. Stock replays that as a graph, as if the boxes never changed."""
+    preprocess, (height, width) = Preprocess(224, 224, [0.5] * 3, [0.5] * 3), shape
+    images = torch.randint(256, (48, height, width, 3), dtype=torch.uint8)
+    table = preprocess.random_crops(np.full(48, height), np.full(48, width), np.random.default_rng(0))
+    table[:, 0] = np.arange(48) * images[0].numel()
+    crops = torch.from_numpy(table)
+    expected = crop.reference(images.flatten(), crops, preprocess.mean, preprocess.std, 224, False, torch.float32)
+    images, crops = images.to(DEVICE), crops.to(DEVICE)
+
+    def ours() -> Tensor:
+        return preprocess(images.flatten(), crops, True, torch.float16)
+
+    def plain() -> Tensor:
+        resized = []
+        for image, (_, _, top, left, tall, wide, *_, flip) in zip(images, table.tolist(), strict=True):
+            box = image[top : top + tall, left : left + wide].permute(2, 0, 1)[None].float()
+            box = F.interpolate(box, (224, 224), mode="bilinear", antialias=True)
+            resized.append(box.flip(3) if flip else box)
+        return torch.cat(resized) / 127.5 - 1
+
+    call = ours if contender == "nacre" else plain
+    check([call()], [expected], torch.float16)
+    row = f"Kernel: crop, resize, flip and normalise, batch 48 of {height} × {width}"
+    measure(row, contender, call if contender == "eager" else graphed(call), images=48)

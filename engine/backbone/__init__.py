@@ -1,0 +1,1 @@
+"""The frozen ViT that every method shares."""

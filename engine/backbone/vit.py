@@ -1,0 +1,124 @@
+"""The frozen ViT. A method embeds images, enters the blocks, runs a range of them and reads the feature."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engine.backbone.adapter import Adapters, AdapterWeights
+from engine.backbone.block import BlockWeights, run_block
+from engine.backbone.load import Pretrained
+from engine.runtime.device import Runtime
+from nacre_kernels.add_norm import add_norm
+from nacre_kernels.mlp import ALIGNMENT
+from nacre_kernels.pair import Pair, needs_grad
+
+
+class State(NamedTuple):
+    """The input of block `depth`."""
+
+    stream: Pair  # [batch, tokens, width], fp32
+    normed: Pair
+    depth: int = 0
+    drifts: tuple[Tensor, ...] = ()  # h_new - h_old of each paired block so far, if asked for
+
+
+def _embed(images: Tensor, weight: Tensor, leading: Tensor, positions: Tensor, patch: int) -> Tensor:
+    patches = images.unflatten(3, (-1, patch)).unflatten(2, (-1, patch)).permute(0, 2, 4, 1, 3, 5)
+    tokens = F.linear(patches.flatten(3).flatten(1, 2).to(weight.dtype), weight) + positions
+    return torch.cat([leading.expand(images.shape[0], -1, -1), tokens], dim=1)
+
+
+class FrozenViT:
+    def __init__(self, pretrained: Pretrained, runtime: Runtime) -> None:
+        model, device = pretrained.model, runtime.device
+        self.runtime, self.name, self.digest = runtime, pretrained.name, pretrained.digest
+        self.width: int = model.embed_dim
+        self.image_size: int = model.patch_embed.img_size[0]
+        self.patch: int = model.patch_embed.patch_size[0]
+        self.mean, self.std = (list(model.pretrained_cfg[key]) for key in ("mean", "std"))
+        self.blocks = [BlockWeights.fold(block, device, runtime.dtype) for block in model.blocks]
+        self.depth = len(self.blocks)
+
+        # What timm adds to a blank image is the class and register tokens, the patch bias and the positions.
+        blank = model.pos_embed.new_zeros(1, 3, self.image_size, self.image_size)
+        blank = model._pos_embed(model.patch_embed(blank)).to(device)
+        self.leading, self.positions = (t.clone() for t in blank.tensor_split([model.num_prefix_tokens], dim=1))
+        self.patch_weight = model.patch_embed.proj.weight.detach().flatten(1).to(device, runtime.dtype)
+        self.norm = tuple(t.detach().to(device) for t in (model.norm.weight, model.norm.bias))
+        self.eps: float = model.norm.eps
+
+        self.adapters: list[AdapterWeights] | None = None
+        self.merged: list[BlockWeights] | None = None
+        self._embed, self._block = runtime.compile(_embed), runtime.compile(run_block)
+
+    def adapted(self, adapters: Adapters, frozen: bool) -> "FrozenViT":
+        """This ViT with adapters in every block. Frozen ones are read now, and merged into the MLP kernel."""
+        vit = copy.copy(self)
+        vit.adapters = adapters.weights()
+        if frozen:
+            vit.adapters = [AdapterWeights(*(t.detach().to(self.runtime.dtype) for t in a)) for a in vit.adapters]
+            if self.runtime.kernels and len(self.blocks[0].mlp.up) % ALIGNMENT == 0:
+                pairs = zip(self.blocks, vit.adapters, strict=True)
+                vit.merged = [block._replace(mlp=adapter.merged_into(block.mlp)) for block, adapter in pairs]
+        return vit
+
+    def embed(self, images: Tensor) -> Tensor:
+        """[batch, 3, size, size] to the fp32 stream [batch, tokens, width]; token 0 is the class token."""
+        return self._embed(images, self.patch_weight, self.leading, self.positions, self.patch)
+
+    def enter(self, stream: Tensor, prompts: Pair | None = None, depth: int = 0) -> State:
+        """Starts at block `depth`. `prompts` [1, count, width] are appended to every image's tokens."""
+        if prompts is not None:
+            stream = F.pad(stream, (0, 0, 0, prompts.new.shape[1]))
+        entered = add_norm(Pair(stream), None, self.blocks[0].eps, self.runtime.dtype, prompts)
+        return State(entered.stream, entered.normed, depth)
+
+    def run(
+        self,
+        state: State,
+        stop: int | None = None,
+        *,
+        prefixes: Mapping[int, Pair] | None = None,
+        prompts: Sequence[Pair] = (),
+        keys: Tensor | None = None,
+        drift: bool = False,
+        outputs: int | None = 1,
+    ) -> State:
+        """Runs the blocks from `state.depth` up to `stop`, by default to the end.
+
+        prefixes  by block: extra keys and values [1 or batch, length, 2 * width]
+        prompts   by block: what replaces the appended tokens at its input (`enter` takes block 0's)
+        keys      one integer per image, which turns the adapters' dropout on
+        drift     collect h_new - h_old for OPG
+        outputs   how many leading tokens of the last block are read; None, or `drift`, computes all
+        """
+        stream, normed, start, drifts = state
+        stop = self.depth if stop is None else stop
+        for n in range(start, stop):
+            prefix = prefixes.get(n) if prefixes else None
+            weights, adapter = self.blocks[n], self.adapters[n] if self.adapters else None
+            if self.merged and not needs_grad(stream.new, None if prefix is None else prefix.new):
+                weights, adapter = self.merged[n], None
+            stream, normed, delta = self._block(
+                stream, normed, weights, prefix, adapter,
+                None if keys is None or adapter is None else keys * self.depth + n,
+                prompts[n + 1] if n + 1 < len(prompts) else None,
+                outputs if n == self.depth - 1 and not drift else None,
+                drift,
+            )  # fmt: skip
+            drifts += () if delta is None else (delta,)
+        return State(stream, normed, stop, drifts)
+
+    def final_norm(self, tokens: Tensor) -> Tensor:
+        return F.layer_norm(tokens, (self.width,), *self.norm, eps=self.eps)
+
+    def feature(self, state: State) -> Pair:
+        """The class token after the final LayerNorm: [batch, width], fp32."""
+        return state.stream.map(lambda half: self.final_norm(half[:, 0]))
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return self.feature(self.run(self.enter(self.embed(images)))).new

@@ -1,0 +1,1 @@
+"""The training head and the two classifiers."""

@@ -1,0 +1,28 @@
+"""The head that prompts and adapters are trained through."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def cosine(features: Tensor, rows: Tensor) -> Tensor:
+    return F.normalize(features, dim=1) @ F.normalize(rows, dim=1).T
+
+
+def cross_entropy(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+    return (weights * F.cross_entropy(logits, labels, reduction="none")).sum()
+
+
+class CosineHead(nn.Module):
+    """Logits s·cos(x, w_c) over the current task's classes. The scale s carries over between tasks."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(()))
+        self.rows = nn.Parameter(torch.empty(0, 0))
+
+    def renew(self, classes: int, width: int) -> None:
+        self.rows = nn.Parameter(torch.empty(classes, width).uniform_(-(width**-0.5), width**-0.5))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.scale * cosine(features, self.rows)

@@ -1,0 +1,117 @@
+"""RanPAC's classifier: ridge regression on h = relu(f·R), from sums that never need an old image again."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from engine.heads.cosine import cosine
+
+PANEL = 128  # G is symmetric, so only panels of this many rows, from the diagonal rightwards, are stored
+CHUNK = 2048  # samples per update of G
+PENALTIES = tuple(10.0**exponent for exponent in range(-8, 9))
+FLOOR = 1e-4  # of G's mean diagonal: below it, the search's choice on a tiny task leaves G + λI singular
+
+
+def project(features: Tensor, projection: Tensor) -> Tensor:
+    return F.relu(features @ projection)
+
+
+class Ridge(nn.Module):
+    projection: Tensor  # R [width, columns]
+    gram: Tensor  # G = Σ hᵀh as panels, fp64
+    targets: Tensor  # Qᵀ [classes, columns], fp64
+    penalty: Tensor  # λ
+    rows: Tensor  # Wᵀ [classes, columns]
+
+    def __init__(self, width: int, columns: int) -> None:
+        super().__init__()
+        self.columns = columns
+        self.register_buffer("projection", torch.randn(width, columns))
+        self.register_buffer("gram", torch.empty(0, dtype=torch.float64))
+        self.register_buffer("targets", torch.empty(0, columns, dtype=torch.float64))
+        self.register_buffer("penalty", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("rows", torch.empty(0, columns))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return cosine(project(features, self.projection), self.rows)
+
+    def learn(self, batches: Iterable[tuple[Tensor, Tensor]], classes: int, count: int) -> None:
+        """Adds a task, given its `count` features with labels counted from 0 within the task."""
+        starts = range(0, self.columns, PANEL)
+        sizes = [min(PANEL, self.columns - start) * (self.columns - start) for start in starts]
+        if not len(self.gram):
+            self.gram = self.gram.new_zeros(sum(sizes))
+        panels = [(s, flat.view(-1, self.columns - s)) for s, flat in zip(starts, self.gram.split(sizes), strict=True)]
+
+        search = _Search(count, self.columns) if classes > 1 and count >= 5 else None
+        targets = self.targets.new_zeros(classes, self.columns)
+        for features, labels in _regroup(batches):
+            h, y = project(features, self.projection).double(), F.one_hot(labels, classes).double()
+            targets.addmm_(y.T, h)
+            for start, panel in panels:
+                panel.addmm_(h[:, start : start + PANEL].T, h[:, start:])
+            if search:
+                search.add(h, y)
+        self.targets = torch.cat([self.targets, targets])
+        penalty = search.best() if search else self.penalty
+        del search
+
+        upper = self.gram.new_zeros(self.columns, self.columns)
+        for start, panel in panels:
+            upper[start : start + PANEL, start:] = panel
+        self.penalty = torch.maximum(penalty, FLOOR * upper.diagonal().mean())
+        upper.diagonal().add_(self.penalty)
+        factor = torch.linalg.cholesky(upper.T)  # reads one triangle only
+        self.rows = torch.cholesky_solve(self.targets.T, factor).T.float().contiguous()
+
+
+def _regroup(batches: Iterable[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, ...]]:
+    held: list[tuple[Tensor, Tensor]] = []
+    for batch in batches:
+        if sum(len(labels) for _, labels in held) >= CHUNK:
+            yield tuple(map(torch.cat, zip(*held, strict=True)))
+            held = []
+        held.append(batch)
+    yield tuple(map(torch.cat, zip(*held, strict=True)))
+
+
+class _Search:
+    """Chooses λ by the squared error on a random fifth of a task, fitted on the rest.
+
+    One eigendecomposition serves every λ: of HHᵀ while the samples are fewer than the columns, and otherwise of HᵀH,
+    in which case only sums are kept and the memory does not grow with the task.
+    """
+
+    def __init__(self, count: int, columns: int) -> None:
+        self.held_out = torch.randperm(count) < count // 5
+        self.dual = count - count // 5 <= columns
+        self.splits: tuple[list[tuple[Tensor, Tensor]], ...] = ([], [])  # fit, check
+
+    def add(self, h: Tensor, y: Tensor) -> None:
+        chosen, self.held_out = self.held_out[: len(h)], self.held_out[len(h) :]
+        for split, mask in zip(self.splits, (~chosen, chosen), strict=True):
+            index = mask.nonzero()[:, 0].to(h.device)
+            part, labels = h[index], y[index]
+            if self.dual:
+                split.append((part, labels))
+            elif split:
+                split[0][0].addmm_(part.T, part)
+                split[0][1].addmm_(part.T, labels)
+            else:
+                split.append((part.T @ part, part.T @ labels))
+
+    def best(self) -> Tensor:
+        if self.dual:
+            (h, y), (check_h, check_y) = (map(torch.cat, zip(*split, strict=True)) for split in self.splits)
+            values, vectors = torch.linalg.eigh(h @ h.T)
+            rotated, through = vectors.T @ y, check_h @ h.T @ vectors
+            errors = [(through @ (rotated / (values.clamp(min=0)[:, None] + p)) - check_y).square().sum() for p in PENALTIES]
+        else:
+            ((gram, targets),), ((check_gram, check_targets),) = self.splits
+            values, vectors = torch.linalg.eigh(gram)
+            rotated = vectors.T @ targets
+            solutions = (vectors @ (rotated / (values.clamp(min=0)[:, None] + p)) for p in PENALTIES)
+            errors = [(w * (check_gram @ w - 2 * check_targets)).sum() for w in solutions]  # ‖HW - Y‖² - ‖Y‖²
+        return values.new_tensor(PENALTIES)[torch.stack(errors).argmin()]

@@ -1,0 +1,117 @@
+"""What the training loop asks of a method."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from engine.backbone.vit import FrozenViT
+from engine.errors import NacreError
+from engine.heads.prototypes import Prototypes
+from engine.heads.ridge import Ridge
+from engine.methods.schedule import Schedule
+from engine.settings import Settings
+
+
+class Batch(NamedTuple):
+    labels: Tensor  # counted from 0 within the task
+    weights: Tensor  # each image's share of the global batch; 0 for padding
+    keys: Tensor  # each image's own random integer in this epoch, for dropout
+
+    @staticmethod
+    def unpack(targets: Tensor) -> "Batch":
+        """`targets` has a row per image: its label, the size of the global batch (0 for padding) and its key."""
+        labels, size, keys = targets.T.contiguous()
+        return Batch(labels, torch.where(size > 0, 1 / size, 0.0), keys)
+
+
+class Branch(NamedTuple):
+    """One part of the feature: `head(frozen(images))`, where either may be missing.
+
+    The output of `frozen` must never change once it has been read, because test images keep it between tasks.
+    """
+
+    frozen: Callable[[Tensor], Tensor] | None = None
+    head: Callable[[Tensor], Tensor] | None = None
+
+
+class Method(nn.Module):
+    """For each task the loop calls `begin_task`; takes steps, if `schedule` gives one; then `end_task` and `fit`.
+
+    All that a method learns lives in its parameters and buffers, which may grow. Random numbers come from PyTorch's
+    CPU generator, which the loop seeds, and the loop moves new tensors to the device. A step is `trunk`, `loss` and
+    `feed_back`: these run inside CUDA graphs, so they keep their shapes, update tensors in place and never read one
+    from Python.
+    """
+
+    gpu_precision: ClassVar[str] = "fp16"
+    default_retention: ClassVar[tuple[str, ...] | None] = None  # None: the method has no old pass
+
+    classifier: Prototypes | Ridge
+
+    def __init__(self, vit: FrozenViT, settings: Settings) -> None:
+        super().__init__()
+        if self.default_retention is None and settings.retention_terms(()):
+            raise NacreError(f"--retention does not apply to --method {settings.method}, which has no old prompts")
+        self.vit, self.settings = vit, settings
+        self.task_sizes: list[int] = []
+
+    @property
+    def task(self) -> int:
+        """The current task, counted from 0."""
+        return len(self.task_sizes) - 1
+
+    def begin_task(self, classes: int) -> None:
+        self.task_sizes.append(classes)
+
+    def schedule(self) -> Schedule | None:
+        """The paper's schedule for the current task, or None if nothing trains on it."""
+        return None
+
+    def trainable(self) -> list[nn.Parameter]:
+        """The parameters that this task's loss depends on."""
+        raise NotImplementedError
+
+    def trunk(self, images: Tensor) -> Sequence[Tensor]:
+        """The part of the step that depends on nothing that trains. It runs without gradients, and may run ahead."""
+        return (self.vit.embed(images),)
+
+    def loss(self, trunk: Sequence[Tensor], batch: Batch) -> tuple[Tensor, Tensor]:
+        """The loss and a signal for `feed_back`. Both are summed over ranks, so every term carries `batch.weights`."""
+        raise NotImplementedError
+
+    def feed_back(self, signal: Tensor) -> None:
+        """Called after each update."""
+
+    def gauges(self, signal: Tensor) -> dict[str, Tensor]:
+        """Scalars to log at each step."""
+        return {}
+
+    def end_task(self, trained: bool) -> None:
+        """Called after the task's last step, and before any feature is extracted."""
+
+    def freeze(self) -> None:
+        """Rebuilds whatever is derived from the learnt tensors. Called after `end_task` and after loading."""
+
+    def branches(self) -> list[Branch]:
+        """The parts that are joined into the feature. A branch keeps its place in the list from task to task."""
+        raise NotImplementedError
+
+    def fit(self, batches: Iterable[tuple[Tensor, Tensor]], count: int) -> None:
+        """Fits the classifier to the features and labels of the task's `count` training images."""
+        self.classifier.learn(batches, self.task_sizes[-1], count)
+
+    def scores(self, features: Tensor) -> Tensor:
+        """[batch, classes so far]"""
+        return self.classifier(features)
+
+    def features(self, images: Tensor) -> Tensor:
+        parts = []
+        for frozen, head in self.branches():
+            part = frozen(images) if frozen else images
+            parts.append(head(part) if head else part)
+        return torch.cat(parts, dim=1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.scores(self.features(images))

@@ -1,0 +1,130 @@
+"""PEARL (Qin, Fang and Xue, 2025): one input-agnostic prefix, accumulated under negative feedback (NKA)."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from engine.backbone.vit import FrozenViT, State
+from engine.errors import NacreError
+from engine.heads.cosine import cosine, cross_entropy
+from engine.heads.ridge import Ridge, project
+from engine.methods.base import Batch, Branch
+from engine.methods.first_task import FirstTaskAdapters
+from engine.methods.prompt_encoder import PromptEncoder
+from engine.methods.retention import Retention, kl_divergence
+from engine.methods.schedule import ADAPTATION, Schedule
+from engine.settings import Settings
+from nacre_kernels.pair import Pair
+
+LATER_TASKS = Schedule(epochs=10, batch_size=32, lr=0.01, weight_decay=0.005)
+
+DIVERGENCES = {
+    "mae": lambda new, old: (new - old).abs().mean(1),
+    "mse": lambda new, old: (new - old).square().mean(1),
+    "kl": kl_divergence,
+    "cosine": lambda new, old: 1 - F.cosine_similarity(new, old),
+}
+
+
+class Pearl(FirstTaskAdapters):
+    default_retention = ()
+
+    classifier: Ridge
+    memory: Tensor  # [L, H, 2 * width]: all that inference needs of the encoder
+    alpha: Tensor
+
+    def __init__(self, vit: FrozenViT, settings: Settings) -> None:
+        super().__init__(vit, settings)
+        self.options = options = settings.pearl
+        if options.depth > vit.depth:
+            raise NacreError(f"--pearl.depth {options.depth} is more than the {vit.depth} blocks of {vit.name}")
+        assert options.slice_rows is not None
+        self.encoder = PromptEncoder(
+            vit.width, options.tokens, options.depth, options.slice_rows, options.positions == "segmented",
+            vit.runtime.dtype,
+        )  # fmt: skip
+        self.classifier = Ridge(vit.width, settings.ridge_width)
+        self.retention = Retention(settings.retention_terms(self.default_retention), settings.loss)
+        self.register_buffer("memory", torch.zeros(options.depth, options.tokens, 2 * vit.width))
+        self.register_buffer("alpha", torch.tensor(options.alpha))
+        self.fork = vit.depth - options.depth  # the first prefixed block
+        self._encode, self._judge = vit.runtime.compile(self.encoder.forward), vit.runtime.compile(self.judge)
+
+    def begin_task(self, classes: int) -> None:
+        super().begin_task(classes)
+        self.encoder.append_slice()
+        self.alpha.fill_(self.options.alpha)
+        if self.task > 0:
+            self.head.renew(classes, self.settings.ridge_width)
+
+    def schedule(self) -> Schedule:
+        return LATER_TASKS if self.task else ADAPTATION
+
+    def trainable(self) -> list[nn.Parameter]:
+        return [*super().trainable(), *self.encoder.parameters()]
+
+    def encode(self) -> Tensor:
+        return self._encode(self.vit.runtime.growing(self.encoder.sequence()))
+
+    def mixed(self) -> Tensor:
+        """The momentum prompt, Eq. 3."""
+        return torch.lerp(self.encode(), self.memory, self.alpha)
+
+    def prefixes(self, new: Tensor, old: Tensor | None = None) -> dict[int, Pair]:
+        halves = new.split(1), [None] * len(new) if old is None else old.split(1)
+        return {self.fork + i: Pair(*pair) for i, pair in enumerate(zip(*halves, strict=True))}
+
+    def below_fork(self, images: Tensor) -> State:
+        return self.adapted.run(self.adapted.enter(self.adapted.embed(images)), self.fork)
+
+    def trunk(self, images: Tensor) -> Sequence[Tensor]:
+        if self.task == 0:
+            return super().trunk(images)
+        state = self.below_fork(images)
+        return state.stream.new, state.normed.new
+
+    def loss(self, trunk: Sequence[Tensor], batch: Batch) -> tuple[Tensor, Tensor]:
+        if self.task == 0:
+            return self.first_loss(trunk[0], batch, self.prefixes(self.encode()))
+        mixed, growing = self.mixed(), self.vit.runtime.growing
+        state = State(Pair(trunk[0]), Pair(trunk[1]), self.fork)
+        state = self.adapted.run(state, prefixes=self.prefixes(mixed, self.memory), drift=self.retention.needs_drift)
+        new, old, _ = self.vit.feature(state)
+        assert old is not None
+        rows = growing(self.head.rows.view_as(self.head.rows))  # a parameter itself is always compiled as static
+        return self._judge(new, old, rows, growing(self.classifier.rows), mixed, state.drifts, batch)
+
+    def judge(
+        self, new: Tensor, old: Tensor, rows: Tensor, earlier: Tensor, mixed: Tensor, drifts: Sequence[Tensor],
+        batch: Batch,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        """From the two features to the loss and the divergence of Eq. 10."""
+        h_new, h_old = project(new, self.classifier.projection), project(old, self.classifier.projection)
+        loss = cross_entropy(self.head.scale * cosine(h_new, rows), batch.labels, batch.weights)
+        logits = self.head.scale * cosine(h_new, earlier), self.head.scale * cosine(h_old, earlier)
+        divergence = self.options.gain * (batch.weights * DIVERGENCES[self.options.divergence](*logits)).sum()
+        return loss + self.retention(mixed - self.memory, drifts, logits, batch.weights), divergence.detach()
+
+    def feed_back(self, signal: Tensor) -> None:
+        """The more the old classes' logits moved, the more of the memory is kept. Eq. 11."""
+        options = self.options
+        if self.task > 0 and options.momentum == "nka":
+            level = torch.sigmoid(10 * (signal - 0.5) if options.sigmoid == "steep" else signal)
+            self.alpha.lerp_(options.alpha_min + (options.alpha_max - options.alpha_min) * level, 1 - options.gamma)
+
+    def gauges(self, signal: Tensor) -> dict[str, Tensor]:
+        return {"alpha": self.alpha, "mae": signal} if self.task else {}
+
+    def end_task(self, trained: bool) -> None:
+        if self.task == 0 or trained:
+            with torch.enable_grad():  # the form that is already compiled
+                self.memory = (self.mixed() if self.task else self.encode()).detach()
+
+    def branches(self) -> list[Branch]:
+        def above_fork(stream: Tensor) -> Tensor:
+            state = self.adapted.run(self.adapted.enter(stream, depth=self.fork), prefixes=self.prefixes(self.memory))
+            return self.vit.feature(state).new
+
+        return [Branch(lambda images: self.below_fork(images).stream.new, above_fork)]

@@ -1,0 +1,77 @@
+"""PECTP (Feng et al., 2024): one set of deep prompts for all tasks, held in place by IPG and OPG."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from engine.backbone.vit import FrozenViT
+from engine.heads.cosine import CosineHead, cosine, cross_entropy
+from engine.heads.prototypes import Prototypes
+from engine.methods.base import Batch, Branch, Method
+from engine.methods.retention import Retention
+from engine.methods.schedule import ADAPTATION, Schedule
+from engine.settings import Settings
+from nacre_kernels.pair import Pair
+
+
+class Pectp(Method):
+    gpu_precision = "bf16"  # the format in which the published curve has been reproduced
+    default_retention = ("ipg", "opg-block", "opg-dim")
+
+    old_prompts: Tensor  # as the previous task left them
+    earlier_rows: Tensor  # the training head's rows for earlier classes
+
+    def __init__(self, vit: FrozenViT, settings: Settings) -> None:
+        super().__init__(vit, settings)
+        self.options = options = settings.pectp
+        spread = options.prompt_range
+        self.prompts = nn.Parameter(torch.empty(vit.depth, options.tokens, vit.width).uniform_(-spread, spread))
+        self.head = CosineHead()
+        self.classifier = Prototypes(vit.width * (2 if options.fusion else 1))
+        self.retention = Retention(settings.retention_terms(self.default_retention), settings.loss)
+        self.register_buffer("old_prompts", torch.zeros_like(self.prompts))
+        self.register_buffer("earlier_rows", torch.empty(0, vit.width))
+
+    def begin_task(self, classes: int) -> None:
+        super().begin_task(classes)
+        previous = self.head.rows.detach()
+        self.head.renew(classes, self.vit.width)
+        self.old_prompts = self.prompts.detach().clone()
+        if self.task > 0:
+            self.earlier_rows = torch.cat([self.earlier_rows, previous])
+            if self.options.head_init == "copy":
+                self.head.rows = nn.Parameter(previous[torch.arange(classes) % len(previous)])
+
+    def schedule(self) -> Schedule | None:
+        return ADAPTATION if self.options.only_task in (None, self.task + 1) else None
+
+    def trainable(self) -> list[nn.Parameter]:
+        return [self.prompts, *self.head.parameters()]
+
+    def prompted(self, stream: Tensor, paired: bool = False) -> tuple[Pair, Sequence[Tensor]]:
+        """The feature under the prompts; if `paired`, also under the old ones, and each block's Δh if OPG reads it."""
+        olds = self.old_prompts.split(1) if paired else [None] * self.vit.depth
+        prompts = [Pair(new, old) for new, old in zip(self.prompts.split(1), olds, strict=True)]
+        drift = paired and self.retention.needs_drift
+        state = self.vit.run(self.vit.enter(stream, prompts[0]), prompts=prompts, drift=drift)
+        return self.vit.feature(state), state.drifts
+
+    def loss(self, trunk: Sequence[Tensor], batch: Batch) -> tuple[Tensor, Tensor]:
+        retention = self.retention
+        paired = self.task > 0 and (retention.needs_drift or retention.logit > 0)
+        (new, old, _), drifts = self.prompted(trunk[0], paired)
+        loss = cross_entropy(self.head(new), batch.labels, batch.weights)
+        if self.task > 0:
+            logits = None
+            if retention.logit and old is not None:
+                logits = self.head.scale * cosine(new, self.earlier_rows), self.head.scale * cosine(old, self.earlier_rows)
+            loss = loss + retention(self.prompts - self.old_prompts, drifts, logits, batch.weights)
+        return loss, loss.new_zeros(())
+
+    def gauges(self, signal: Tensor) -> dict[str, Tensor]:
+        return {"prompt_std": self.prompts.std()}
+
+    def branches(self) -> list[Branch]:
+        prompted = Branch(head=lambda images: self.prompted(self.vit.embed(images))[0].new)
+        return [Branch(self.vit), prompted] if self.options.fusion else [prompted]

@@ -1,0 +1,39 @@
+"""PECTP's retention terms, which hold any prompts near their old values: on the prompts (IPG) and outputs (OPG)."""
+
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from engine.settings import LossSettings
+from nacre_kernels.opg import Pooling, opg_loss
+
+TEMPERATURE = 2.0
+
+
+def kl_divergence(new: Tensor, old: Tensor) -> Tensor:
+    """KL(softmax(old) ‖ softmax(new)) for each row of logits."""
+    return F.kl_div(new.log_softmax(1), old.log_softmax(1), reduction="none", log_target=True).sum(1)
+
+
+class Retention:
+    def __init__(self, terms: Sequence[str], weights: LossSettings) -> None:
+        def weight(term: str) -> float:
+            return getattr(weights, term.replace("-", "_")) if term in terms else 0.0
+
+        self.ipg, self.logit = weight("ipg"), weight("opg-logit")
+        self.pooling = Pooling(*(weight(f"opg-{term}") / weights.opg_divisor for term in Pooling._fields))
+        self.needs_drift = any(self.pooling)
+
+    def __call__(
+        self, change: Tensor, drifts: Sequence[Tensor], logits: tuple[Tensor, Tensor] | None, weights: Tensor
+    ) -> Tensor:
+        """`change` is new minus old prompts, `drifts` each block's Δh, and `logits` (new, old) cover earlier classes."""
+        loss = weights.new_zeros(weights.shape)
+        if self.ipg:
+            loss = loss + self.ipg * change.square().mean()
+        if self.needs_drift:
+            loss = loss + opg_loss(drifts, self.pooling) / len(drifts)
+        if self.logit and logits is not None:
+            loss = loss + self.logit * kl_divergence(logits[0] / TEMPERATURE, logits[1].detach() / TEMPERATURE)
+        return (weights * loss).sum()

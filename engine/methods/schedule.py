@@ -1,0 +1,30 @@
+"""How one task is optimised."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from engine.settings import Settings
+
+
+@dataclass(frozen=True)
+class Schedule:
+    epochs: int
+    batch_size: int
+    lr: float
+    weight_decay: float = 0.0
+    optimizer: Literal["sgd", "adam"] = "sgd"
+    cosine: bool = True
+
+    def lr_at(self, epoch: int) -> float:
+        return self.lr * (1 + math.cos(math.pi * epoch / self.epochs)) / 2 if self.cosine else self.lr
+
+    def overridden(self, settings: Settings, first: bool) -> "Schedule":
+        given = {name: getattr(settings, name) for name in ("epochs", "batch_size", "lr", "weight_decay")}
+        if first and settings.first_epochs is not None:
+            given["epochs"] = settings.first_epochs
+        return dataclasses.replace(self, **{name: value for name, value in given.items() if value is not None})
+
+
+ADAPTATION = Schedule(epochs=20, batch_size=48, lr=0.01, weight_decay=5e-4)

@@ -1,0 +1,121 @@
+"""A method on its backbone, with the classes that it has learnt so far."""
+
+import dataclasses
+import pkgutil
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.backbone.load import Pretrained
+from engine.backbone.vit import FrozenViT
+from engine.data.preprocess import Preprocess
+from engine.data.tasks import Task
+from engine.errors import NacreError
+from engine.features import training_features
+from engine.methods import METHODS
+from engine.methods.base import Method
+from engine.runtime.device import Runtime
+from engine.settings import Settings
+from engine.training import Supervisor, train_task
+
+
+def method_type(name: str) -> type[Method]:
+    return pkgutil.resolve_name(METHODS[name])
+
+
+@contextmanager
+def _seeded(*seed: int) -> Iterator[None]:
+    """Each task draws from its own seed, so it is learnt the same way whichever process or run it comes in."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(np.random.SeedSequence(seed).generate_state(1)[0]))
+        yield
+
+
+@contextmanager
+def advice_if_out_of_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise NacreError(f"the GPU ran out of memory; {advice}, or lower --cache-gb") from error
+
+
+class Model:
+    def __init__(self, settings: Settings, pretrained: Pretrained, runtime: Runtime) -> None:
+        """`settings` must have been through `planned_for`."""
+        self.runtime = runtime
+        self.vit = vit = FrozenViT(pretrained, runtime)
+        self.settings = dataclasses.replace(settings, backbone=vit.name)
+        self.preprocess = Preprocess.named(settings.preprocess, vit.image_size, vit.mean, vit.std)
+        with _seeded(settings.seed):
+            self.method = method_type(settings.method)(vit, self.settings).to(runtime.device)
+        self.tasks: list[list[str]] = []
+
+    @property
+    def classes(self) -> list[str]:
+        """In the order of the scores."""
+        return [name for task in self.tasks for name in task]
+
+    def refuse_known(self, classes: list[str]) -> None:
+        if known := sorted(set(classes) & set(self.classes)):
+            more = f" and {len(known) - 5} more" if len(known) > 5 else ""
+            raise NacreError(f"the model already knows {', '.join(map(repr, known[:5]))}{more}; add only new classes")
+
+    def begin(self, classes: list[str]) -> None:
+        self.tasks.append(classes)
+        with _seeded(self.settings.seed, len(self.tasks), 1):
+            self.method.begin_task(len(classes))
+        self.method.to(self.runtime.device)
+
+    def learn(self, task: Task, clock: "Clock", supervisor: Supervisor, progress: bool) -> dict[str, Any]:
+        """Learns one task, whose images have been waited for, and returns a record of it."""
+        self.refuse_known(task.classes)
+        method = self.method
+        self.begin(task.classes)
+        schedule = method.schedule()
+        schedule = schedule and schedule.overridden(self.settings, first=method.task == 0)
+        if schedule and len(task.classes) == 1 and progress:
+            print(f"task {len(self.tasks)} has one class, which gives no gradient: fitting its classifier only")
+        if schedule and (len(task.classes) == 1 or schedule.epochs == 0):
+            schedule = None
+        trace = None
+        if schedule:
+            with advice_if_out_of_memory(f"lower --batch-size ({schedule.batch_size}), raise --accumulate"):
+                trace = train_task(method, schedule, task, self.preprocess, supervisor, progress)
+        clock.lap("train")
+
+        with torch.no_grad(), _seeded(self.settings.seed, len(self.tasks), 2):
+            method.end_task(trained=schedule is not None)
+            method.freeze()
+            with advice_if_out_of_memory("lower --eval-batch-size or --ridge-width"):
+                method.fit(training_features(method, task, self.preprocess), len(task.labels))
+        clock.lap("fit")
+        return {"train_images": len(task.labels), "schedule": schedule and dataclasses.asdict(schedule), "trace": trace}
+
+    def restore(self, tasks: list[list[str]], tensors: Mapping[str, Tensor]) -> None:
+        """Makes a new model into the one that learnt `tasks` and had this `method.state_dict()`."""
+        for classes in tasks:
+            self.begin(classes)
+        held = self.method.state_dict(keep_vars=True)
+        if held.keys() != tensors.keys():
+            raise NacreError(f"the saved model does not fit its settings: {sorted(held.keys() ^ tensors.keys())[0]}")
+        for name, tensor in held.items():
+            tensor.data = tensors[name].to(self.runtime.device)
+        self.method.freeze()
+
+
+class Clock:
+    """Seconds per phase."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime, self.last = runtime, time.perf_counter()
+        self.laps: dict[str, float] = {}
+
+    def lap(self, phase: str) -> None:
+        self.runtime.synchronize()
+        now = time.perf_counter()
+        self.laps[phase], self.last = round(now - self.last, 3), now

@@ -1,0 +1,1 @@
+"""Devices, precision, compilation, CUDA graphs and ranks."""

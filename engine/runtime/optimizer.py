@@ -1,0 +1,107 @@
+"""One task's optimiser: fp32, over one flat vector, with a loss scale that never leaves the device."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from engine.methods.schedule import Schedule
+from engine.runtime.device import Runtime
+
+INITIAL_SCALE = 65536.0
+GROWTH_INTERVAL = 2000
+
+
+class Optimizer:
+    """Each part of a batch goes through `differentiate` and `collect`; then `apply` takes the step.
+
+    `differentiate` and `apply` never synchronise, and touch only tensors that stay in place, so both can be graphed.
+    """
+
+    def __init__(self, parameters: Sequence[nn.Parameter], schedule: Schedule, runtime: Runtime) -> None:
+        self.runtime, self.parts = runtime, runtime.hardware.accumulate
+        self.parameters = sorted(parameters, key=lambda p: p.numel() % 4 != 0)  # keeps the large ones 16-byte aligned
+        self.flat = nn.Parameter(nn.utils.parameters_to_vector(self.parameters).detach())
+        self.scaled = runtime.dtype == torch.float16
+        self.scale = self.flat.new_tensor(INITIAL_SCALE if self.scaled else 1.0)
+        self.clean_steps, self.skip = self.flat.new_zeros(()), self.flat.new_zeros(())
+        self.lr = self.flat.new_tensor(schedule.lr)
+        self.part_grad, self.part_report = torch.zeros_like(self.flat), self.flat.new_zeros(3)
+        self.report = self.part_report if self.parts == 1 else torch.zeros_like(self.part_report)
+        self.inner = self._build(schedule)
+        nn.utils.vector_to_parameters(self.flat.detach(), self.parameters)
+
+    def _build(self, schedule: Schedule) -> torch.optim.Optimizer:
+        inner = self._torch_optimizer(schedule)
+        self.flat.grad = self.part_grad if self.parts == 1 else torch.zeros_like(self.flat)
+        self._start_moments(inner)
+        return inner
+
+    def _torch_optimizer(self, schedule: Schedule) -> torch.optim.Optimizer:
+        inner: torch.optim.Optimizer
+        if schedule.optimizer == "sgd":
+            inner = torch.optim.SGD([self.flat], self.lr, 0.9, weight_decay=schedule.weight_decay, fused=True)
+        else:
+            inner = torch.optim.Adam(
+                [self.flat], self.lr, weight_decay=schedule.weight_decay, fused=True, capturable=self.runtime.gpu
+            )
+        if self.scaled:
+            inner.found_inf = self.skip  # type: ignore[attr-defined]  # a fused optimiser then leaves everything as it is
+        return inner
+
+    @staticmethod
+    def _start_moments(inner: torch.optim.Optimizer) -> None:
+        """Creates the state up front: PyTorch leaves the momentum uninitialised if the first step is skipped."""
+        (vector,) = inner.param_groups[0]["params"]
+        names = ["momentum_buffer"] if isinstance(inner, torch.optim.SGD) else ["exp_avg", "exp_avg_sq"]
+        inner.state[vector] = {name: torch.zeros_like(vector) for name in names}
+        if isinstance(inner, torch.optim.Adam):
+            inner.state[vector]["step"] = vector.new_zeros(())
+
+    def differentiate(self, loss: Tensor, signal: Tensor) -> None:
+        grads = torch.autograd.grad(loss, self.parameters, self.scale)
+        torch.cat([grad.flatten() for grad in grads], out=self.part_grad)
+        if self.scaled:
+            self.part_grad /= self.scale
+        torch.stack([loss.detach(), signal.detach(), self.part_grad.norm()], out=self.part_report)
+
+    def collect(self, part: int) -> None:
+        if self.parts > 1:
+            _accumulate(self.flat.grad, self.part_grad, part)
+            _accumulate(self.report, self.part_report, part)
+
+    def apply(self) -> Tensor:
+        """Returns the whole batch's loss, its feedback signal, and the sum of its parts' gradient norms."""
+        self._note_overflow()
+        self.inner.step()
+        self._rescale()
+        return self.report
+
+    def _note_overflow(self) -> None:
+        if self.scaled:
+            self.skip.copy_(~self.report[2].isfinite())
+
+    def _rescale(self) -> None:
+        if self.scaled:
+            self.clean_steps.add_(1).mul_(1 - self.skip)
+            grow = self.clean_steps == GROWTH_INTERVAL
+            self.scale.mul_(1 + grow - self.skip / 2)
+            self.clean_steps.remainder_(GROWTH_INTERVAL)
+
+    def state(self) -> dict[str, Tensor]:
+        """What a resumed task needs besides the parameters; the same whatever the number of ranks."""
+        return {"scale": self.scale, "clean_steps": self.clean_steps, **self.inner.state[self.flat]}
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        for name, tensor in self.state().items():
+            tensor.copy_(state[name])
+
+    def close(self) -> None:
+        """Gives each parameter its own storage again."""
+        for parameter in self.parameters:
+            parameter.data = parameter.data.clone()
+
+
+def _accumulate(total: Tensor | None, value: Tensor, part: int) -> None:
+    assert total is not None
+    (total.add_ if part else total.copy_)(value)

@@ -1,0 +1,40 @@
+"""The processes of a run. This class is the lone process; `ranks.LaunchedWorld` is the same under a launcher."""
+
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from engine.runtime.optimizer import Optimizer
+
+Value = TypeVar("Value")
+
+
+class World:
+    launched = False
+    rank, size = 0, 1
+    local_rank, local_size = 0, 1
+
+    def collect(self, value: Value) -> list[Value]:
+        """Every rank's small host value, in rank order. All ranks wait for each other here."""
+        return [value]
+
+    def gather(self, rows: Tensor) -> Tensor:
+        """Every rank's rows, equal in number, joined in rank order."""
+        return rows
+
+    def node_memory(self, size: int) -> Tensor:
+        """`size` bytes that all the ranks on this node see."""
+        return torch.empty(size, dtype=torch.uint8)
+
+    def optimizer_type(self) -> type["Optimizer"]:
+        from engine.runtime.optimizer import Optimizer
+
+        return Optimizer
+
+    def share(self, batch: np.ndarray, size: int, part: int = 0, parts: int = 1) -> np.ndarray:
+        """The given part of this rank's slice of a global batch, where a full part has `size` entries."""
+        start = (self.rank * parts + part) * size
+        return batch[start : start + size]

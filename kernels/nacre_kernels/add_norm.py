@@ -1,0 +1,196 @@
+"""What lies between two branches of a transformer, in one pass over memory.
+
+    h        = stream + branch            [batch, tokens, width], fp32; the branch may be 16-bit, or absent
+    drift    = h_new - h_old              what OPG pools; only if asked for
+    stream'  = h, its last rows replaced by `prompts` [1, count, width], if there are any
+    normed   = LayerNorm(stream')         no scale or shift: those are folded into the next layer's weights
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nacre_kernels.dispatch import uses_triton
+from nacre_kernels.pair import Pair, attach, lift, needs_grad, unstack
+
+
+class Normed(NamedTuple):
+    stream: Pair
+    normed: Pair
+    drift: Tensor | None = None
+    moments: Tensor | None = None  # [rows, 2]: the mean and 1 / std that the kernel normalised with
+
+
+def reference(
+    stream: Pair, branch: Pair | None, prompts: Pair | None, eps: float, dtype: torch.dtype, drift: bool
+) -> Normed:
+    def replace(h: Tensor, rows: Tensor) -> Tensor:
+        return torch.cat([h[:, : h.shape[1] - rows.shape[1]], rows.expand(h.shape[0], -1, -1)], dim=1)
+
+    h = stream if branch is None else lift(torch.add, stream, branch)
+    out = h if prompts is None else lift(replace, h, prompts)
+    normed = out.map(lambda half: F.layer_norm(half, half.shape[-1:], eps=eps).to(dtype))
+    return Normed(out, normed, (h.new - h.old).to(dtype) if drift and h.old is not None else None)
+
+
+@triton.jit(do_not_specialize=["count", "stream_half", "prompt_half"])
+def _forward(
+    stream, branch, prompts, out, normed, normed_new, moments, drift, count, stream_half, prompt_half, eps,
+    N: tl.constexpr, K: tl.constexpr, W: tl.constexpr, HALVES: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """One program takes the same ROWS of both halves. `*_half` is where an input's old half starts: 0 if shared."""
+    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    cols = tl.arange(0, triton.next_power_of_2(W))[None, :]
+    mask = (rows < count) & (cols < W)
+    sums = ()
+    for half in tl.static_range(HALVES):
+        h = tl.load(stream + (half * stream_half + rows) * W + cols, mask, other=0.0)
+        if branch is not None:
+            h += tl.load(branch + (half * count + rows) * W + cols, mask, other=0.0).to(tl.float32)
+        sums += (h,)
+    if drift is not None:
+        tl.store(drift + rows * W + cols, sums[0] - sums[1], mask)
+    for half in tl.static_range(HALVES):
+        h = sums[half]
+        if K > 0:
+            prompt = rows % N - (N - K)
+            h = tl.where(prompt < 0, h, 0.0)
+            h += tl.load(prompts + (half * prompt_half + prompt) * W + cols, mask & (prompt >= 0), other=0.0)
+        at = half * count + rows
+        tl.store(out + at * W + cols, h, mask)
+        mean = tl.sum(h, 1, keep_dims=True) / W
+        h = tl.where(mask, h - mean, 0.0)
+        rstd = tl.rsqrt(tl.sum(h * h, 1, keep_dims=True) / W + eps)
+        tl.store(normed + at * W + cols, h * rstd, mask)
+        tl.store(moments + 2 * at, mean, rows < count)
+        tl.store(moments + 2 * at + 1, rstd, rows < count)
+        if half == 0 and normed_new is not None:
+            tl.store(normed_new + at * W + cols, h * rstd, mask)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _backward(
+    grad_out, grad_normed, grad_drift, normed, moments, grad_stream, grad_branch, grad_prompts, count,
+    N: tl.constexpr, K: tl.constexpr, W: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    cols = tl.arange(0, triton.next_power_of_2(W))[None, :]
+    mask = (rows < count) & (cols < W)
+    at = rows * W + cols
+    total = tl.load(grad_out + at, mask, other=0.0)
+    if grad_drift is not None:
+        pooled = tl.load(grad_drift + at, mask, other=0.0)
+    grad = tl.load(grad_normed + at, mask, other=0.0).to(tl.float32)
+    h = tl.load(normed + at, mask, other=0.0).to(tl.float32)
+    rstd = tl.load(moments + 2 * rows + 1, rows < count, other=0.0)
+    total += rstd * (grad - (tl.sum(grad, 1, keep_dims=True) + h * tl.sum(grad * h, 1, keep_dims=True)) / W)
+    if K > 0:
+        prompt = rows % N - (N - K)
+        tl.store(grad_prompts + (rows // N * K + prompt) * W + cols, total, mask & (prompt >= 0))
+        total = tl.where(prompt < 0, total, 0.0)
+    if grad_drift is not None:
+        total += pooled.to(tl.float32)
+    tl.store(grad_stream + at, total, mask)
+    if grad_branch is not None:
+        tl.store(grad_branch + at, total, mask)
+
+
+TUNED = {"ROWS": 1, "num_warps": 4}
+
+
+def _if_filled(tensor: Tensor) -> Tensor | None:
+    return tensor if tensor.numel() else None
+
+
+def _forward_outputs(
+    stream: Tensor, branch: Tensor | None, prompts: Tensor | None,
+    batch: int, halves: int, eps: float, dtype: torch.dtype, keep: bool, drift: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    _, tokens, width = stream.shape
+    return (
+        stream.new_empty(halves * batch, tokens, width),
+        stream.new_empty(halves * batch, tokens, width, dtype=dtype),
+        stream.new_empty(batch if keep else 0, tokens, width, dtype=dtype),
+        stream.new_empty(halves * batch * tokens, 2),
+        stream.new_empty(batch if drift else 0, tokens, width, dtype=dtype),
+    )
+
+
+@torch.library.custom_op("nacre::add_norm", mutates_args=())
+def forward_op(
+    stream: Tensor, branch: Tensor | None, prompts: Tensor | None,
+    batch: int, halves: int, eps: float, dtype: torch.dtype, keep: bool, drift: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """Returns stream', normed, a copy of its new half (if `keep`), the moments and the drift (if `drift`)."""
+    outputs = _forward_outputs(stream, branch, prompts, batch, halves, eps, dtype, keep, drift)
+    _, tokens, width = stream.shape
+    count, replaced = batch * tokens, 0 if prompts is None else prompts.shape[1]
+    inputs = (None if tensor is None else tensor.contiguous() for tensor in (stream, branch, prompts))
+    _forward[(triton.cdiv(count, TUNED["ROWS"]),)](
+        *inputs, *map(_if_filled, outputs), count, stream.shape[0] * tokens - count,
+        0 if prompts is None else (len(prompts) - 1) * replaced, eps,
+        N=tokens if replaced else 0, K=replaced, W=width, HALVES=halves, **TUNED,
+    )  # fmt: skip
+    return outputs
+
+
+def _backward_outputs(
+    grad_out: Tensor, grad_normed: Tensor, grad_drift: Tensor | None,
+    normed: Tensor, moments: Tensor, replaced: int, to_branch: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    batch, tokens, width = normed.shape
+    return (
+        moments.new_empty(batch, tokens, width),
+        normed.new_empty(batch if to_branch else 0, tokens, width),
+        moments.new_empty(batch, replaced, width),
+    )
+
+
+@torch.library.custom_op("nacre::add_norm_backward", mutates_args=())
+def backward_op(
+    grad_out: Tensor, grad_normed: Tensor, grad_drift: Tensor | None,
+    normed: Tensor, moments: Tensor, replaced: int, to_branch: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """Returns the gradient of the stream, of the branch (if `to_branch`) and, for each image, of the prompts."""
+    outputs = _backward_outputs(grad_out, grad_normed, grad_drift, normed, moments, replaced, to_branch)
+    batch, tokens, width = normed.shape
+    grads = (None if grad is None else grad.contiguous() for grad in (grad_out, grad_normed, grad_drift))
+    _backward[(triton.cdiv(batch * tokens, TUNED["ROWS"]),)](
+        *grads, normed, moments, *map(_if_filled, outputs), batch * tokens,
+        N=tokens if replaced else 0, K=replaced, W=width, **TUNED,
+    )  # fmt: skip
+    return outputs
+
+
+forward_op.register_fake(_forward_outputs)
+backward_op.register_fake(_backward_outputs)
+
+
+def add_norm(
+    stream: Pair, branch: Pair | None, eps: float, dtype: torch.dtype, prompts: Pair | None = None, drift: bool = False
+) -> Normed:
+    if not uses_triton(stream.new):
+        return reference(stream, branch, prompts, eps, dtype, drift)
+    pairs = (stream, branch, prompts)
+    inputs = [None if pair is None else pair.new for pair in pairs]
+    paired = any(pair is not None and pair.old is not None for pair in pairs)
+    if paired and branch is not None and branch.old is None:
+        branch = Pair(branch.new, branch.new.detach())
+    batch, replaced = stream.new.shape[0], 0 if prompts is None else prompts.new.shape[1]
+    keep, drift = paired and needs_grad(*inputs), paired and drift
+    out, normed, kept, moments, delta = forward_op(
+        stream.rows(), None if branch is None else branch.rows(), None if prompts is None else prompts.rows(),
+        batch, 2 if paired else 1, eps, dtype, keep, drift,
+    )  # fmt: skip
+    saved, to_branch = kept if keep else normed, branch is not None
+
+    def rule(grad_out: Tensor, grad_normed: Tensor, grad_drift: Tensor | None = None) -> list[Tensor | None]:
+        grads = backward_op(grad_out, grad_normed, grad_drift, saved, moments, replaced, to_branch)
+        return [grads[0], grads[1] if to_branch else None, grads[2].sum(0, keepdim=True) if replaced else None]
+
+    new = attach([out[:batch], normed[:batch], *([delta] if drift else [])], inputs, rule)
+    return Normed(unstack(new[0], out), unstack(new[1], normed), new[2] if drift else None, moments)

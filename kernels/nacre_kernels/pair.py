@@ -1,0 +1,66 @@
+"""The value that flows through a paired pass: the same images under the new prompts and under the old ones.
+
+The kernels take both halves as one batch, `[new; old]`, outside autograd. Autograd only ever sees the new half, so
+the backward pass costs what a single pass's does.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Pair(NamedTuple):
+    """With no `old`, the two passes have not parted yet (or there is only one) and `new` stands for both."""
+
+    new: Tensor
+    old: Tensor | None = None
+    stacked: Tensor | None = None  # [new; old], where the halves already lie side by side
+
+    def rows(self) -> Tensor:
+        """Everything that has to be computed, as one batch outside autograd."""
+        if self.old is None:
+            return self.new.detach()
+        return torch.cat([self.new.detach(), self.old]) if self.stacked is None else self.stacked
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Pair":
+        return lift(function, self)
+
+
+def unstack(new: Tensor, rows: Tensor) -> Pair:
+    """The pair held by a kernel's output `rows`, of which `new` is the differentiable first part."""
+    batch = new.shape[0]
+    return Pair(new) if rows.shape[0] == batch else Pair(new, rows[batch:], rows)
+
+
+def lift(function: Callable[..., Tensor], *pairs: Pair | None) -> Pair:
+    """Applies a plain PyTorch function to each half, the old one without gradients."""
+    new = function(*(None if pair is None else pair.new for pair in pairs))
+    if all(pair is None or pair.old is None for pair in pairs):
+        return Pair(new)
+    with torch.no_grad():
+        old = function(*(None if pair is None else pair.new if pair.old is None else pair.old for pair in pairs))
+    return Pair(new, old)
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+class _Attach(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rule: Callable[..., Any], values: Sequence[Tensor], *inputs: Tensor | None) -> Any:
+        ctx.rule = rule
+        return tuple(value.detach() for value in values)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return None, None, *ctx.rule(*grads)
+
+
+def attach(
+    values: Sequence[Tensor], inputs: Sequence[Tensor | None], rule: Callable[..., Sequence[Tensor | None]]
+) -> Sequence[Tensor]:
+    """Makes `values`, computed outside autograd, differentiable: `rule` maps their gradients to those of `inputs`."""
+    return _Attach.apply(rule, tuple(values), *inputs) if needs_grad(*inputs) else values

@@ -1,0 +1,57 @@
+"""The crop kernel and its reference against torchvision's transforms on Pillow images."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision.transforms import InterpolationMode
+from torchvision.transforms import functional as T
+
+from engine.data.preprocess import Preprocess
+from nacre_kernels.crop import FIELDS, crop, reference
+from tests.numerics import DEVICE
+
+MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.25]
+SHAPES = [(32, 32), (75, 100), (333, 91), (1, 1), (3, 150)]
+both = pytest.mark.parametrize("kernel", [False, pytest.param(True, marks=pytest.mark.kernels)])
+
+
+def check(kernel, shapes, size, training):
+    random = np.random.default_rng(0)
+    arrays = [random.integers(256, size=(*shape, 3), dtype=np.uint8) for shape in shapes]
+    preprocess = Preprocess(size, size * 256 // 224, MEAN, STD)
+    height, width = np.array(shapes).T
+    table = preprocess.random_crops(height, width, random) if training else preprocess.centre_crops(height, width)
+    table[:, 0] = np.cumsum(3 * height * width) - 3 * height * width
+    inputs = [torch.from_numpy(x) for x in (np.concatenate([array.ravel() for array in arrays]), table)]
+    inputs = [x.to(DEVICE) for x in inputs] if kernel else inputs
+    actual = (crop if kernel else reference)(*inputs, MEAN, STD, size, not training, torch.float32).cpu()
+
+    for result, array, row in zip(actual, arrays, table.tolist(), strict=True):
+        image, box = Image.fromarray(array), dict(zip(FIELDS, row, strict=True))
+        if training:
+            image = T.resized_crop(image, box["top"], box["left"], box["height"], box["width"], [size, size])
+            image = T.hflip(image) if box["flip"] else image
+        else:
+            image = T.center_crop(T.resize(image, preprocess.short_side, InterpolationMode.BICUBIC), [size, size])
+        levels = (result - T.normalize(T.to_tensor(image), MEAN, STD)).abs() * torch.tensor(STD).view(3, 1, 1) * 255
+        assert levels.max() < 2.01  # one level from each of the two roundings
+        assert levels.mean() < 0.05
+
+
+@both
+@pytest.mark.parametrize("training", [False, True])
+def test_mixed_sizes_in_one_batch(kernel, training):
+    check(kernel, SHAPES, 42, training)
+
+
+@both
+@pytest.mark.parametrize("training", [False, True])
+def test_a_32_pixel_image_scaled_up(kernel, training):
+    check(kernel, [(32, 32)], 224, training)
+
+
+@both
+@pytest.mark.parametrize("training", [False, True])
+def test_a_4000_pixel_photo_scaled_down(kernel, training):
+    check(kernel, [(300, 4000)] if DEVICE == "cpu" and kernel else [(3000, 4000)], 28 if kernel and DEVICE == "cpu" else 224, training)

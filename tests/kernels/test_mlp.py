@@ -1,0 +1,59 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from nacre_kernels.add_norm import add_norm
+from nacre_kernels.mlp import MlpWeights, backward_op, forward_op, mlp, reference
+from nacre_kernels.pair import Pair
+from tests.numerics import DEVICE, DTYPES, assert_close, exact, random
+
+pytestmark = pytest.mark.kernels
+
+
+def make(width, hidden, dtype):
+    up, down = random(hidden, width, dtype=dtype) * 2 / width**0.5, random(hidden, width, dtype=dtype) / hidden**0.5
+    return MlpWeights(up, random(hidden, dtype=dtype), down, random(width, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("shape", "hidden"), [((1, 1, 32), 128), ((2, 37, 48), 200), ((3, 101, 192), 256)])
+def test_matches_the_reference(dtype, shape, hidden):
+    weights = make(shape[2], hidden, dtype)
+    x = Pair(random(*shape, dtype=dtype, grad=True), random(*shape, dtype=dtype))
+    exact_weights, exact_x = MlpWeights(*map(exact, weights)), exact(x.new)
+    actual, expected = mlp(x, weights), reference(exact_x, exact_weights)
+    assert_close(actual.new, expected, dtype)
+    assert_close(actual.old, reference(exact(x.old), exact_weights), dtype)
+    grad = random(*shape, dtype=dtype)
+    actual.new.backward(grad)
+    expected.backward(grad.double())
+    assert_close(x.new.grad, exact_x.grad, dtype)
+
+
+def test_gelu_is_accurate_over_the_whole_range():
+    values = torch.cat([torch.linspace(-9, 9, 2044), torch.tensor([-6e4, -300, 300, 6e4])])
+    x = values.to(DEVICE, torch.float16).view(1, 64, 32)
+    hidden, slope = forward_op(x, torch.eye(32).to(x), torch.zeros(32).to(x), None, None, 1)
+    exact_x = x.double().requires_grad_()
+    expected = F.gelu(exact_x)
+    expected.sum().backward()
+    torch.testing.assert_close(hidden.double(), expected, rtol=1e-3, atol=1e-4)  # the usual tanh form is off by 5e-4
+    torch.testing.assert_close(slope.double(), exact_x.grad, rtol=1e-3, atol=3e-4)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("tokens", "hidden"), [(9, 128), (9, 192), (300, 256)])
+def test_an_adapter_rides_along(dtype, tokens, hidden):
+    weights, stream = make(32, hidden + 64, dtype), random(2, tokens, 32) * 3 + 1
+    state = add_norm(Pair(stream), None, 1e-6, dtype)
+    actual = mlp(state.normed, weights._replace(adapter_sums=weights.up[hidden:].float().sum(1)), state.moments)
+    up, up_bias, down, down_bias, _ = map(exact, weights)
+    plain = F.gelu(F.linear(F.layer_norm(stream.double(), [32], eps=1e-6), up[:hidden], up_bias[:hidden]))
+    adapter = F.relu(F.linear(stream.double(), up[hidden:], up_bias[hidden:]))
+    assert_close(actual.new, torch.cat([plain, adapter], -1) @ down + down_bias, dtype)
+
+
+def test_opcheck():
+    weights, x = make(32, 64, torch.float32), random(2, 5, 32)
+    torch.library.opcheck(forward_op, (x, weights.up, weights.up_bias, None, None, 1))
+    torch.library.opcheck(backward_op, (x, weights.down, random(2, 5, 64)))

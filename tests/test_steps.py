@@ -1,0 +1,80 @@
+"""The engine's loss, gradients, α and prompts against the plain implementation."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from engine.settings import LossSettings, Settings
+from nacre_kernels.dispatch import INTERPRETED
+from tests.numerics import DEVICE
+from tests.steps import assert_steps_match, engine_steps, errors, set_up, stock_steps
+
+SMALL = Settings(backbone="test_vit", image_size=48, ridge_width=256)
+FULL_SIZE = Settings(backbone="vit_tiny_patch16_224")
+EVERY_TERM = "ipg,opg-block,opg-dim,opg-patch,opg-point,opg-logit"
+# At its default weight OPG is too small a part of a random backbone's loss for an error in it to show.
+STRONG = LossSettings(opg_divisor=20.0, opg_dim=0.5, opg_patch=0.25, opg_point=2.0, opg_logit=30.0)
+
+CASES = {
+    "pearl": ({"method": "pearl"}, 2),
+    "pearl-opg": ({"method": "pearl", "retention": "ipg,opg-block,opg-dim", "loss": STRONG}, 2),
+    "pectp": ({"method": "pectp", "loss": STRONG}, 2),
+    "pearl-first": ({"method": "pearl"}, 0),
+    "pectp-first": ({"method": "pectp"}, 0),
+    "ranpac-first": ({"method": "ranpac"}, 0),
+    "pearl-every-term": ({"method": "pearl", "retention": EVERY_TERM, "loss": STRONG, "adapter": "none"}, 1),
+    "pectp-every-term": ({"method": "pectp", "retention": EVERY_TERM, "loss": STRONG, "lr": 1e-3}, 1),
+    "pectp-defaults": ({"method": "pectp"}, 1),
+    "pectp-none": ({"method": "pectp", "retention": "none"}, 1),
+}
+MAIN = ["pearl", "pearl-opg", "pectp"]
+
+
+def case(name, base):
+    changes, task = CASES[name]
+    return dataclasses.replace(base, **changes), task
+
+
+def assert_no_worse_than_autocast(name, base, precision, sizes):
+    model, schedule, batches = set_up(*case(name, base), precision, sizes)
+    exact = stock_steps(model, schedule, batches, torch.float32)
+    stock = errors(stock_steps(model, schedule, batches, model.runtime.dtype), exact)
+    ours = errors(engine_steps(model, schedule, batches), exact)
+    print(f"ours {ours}\nstock {stock}")
+    assert ours["gradients"] < 1.5 * stock["gradients"]
+    assert ours["movement"] < 1.5 * stock["movement"]
+    # The scalars have one value a step, so either error can be small by luck: allow one rounding of the format.
+    for key in ours.keys() - {"gradients", "movement"}:
+        assert ours[key] < 2 * stock[key] + torch.finfo(model.runtime.dtype).eps, key
+
+
+@pytest.mark.skipif(INTERPRETED or DEVICE != "cpu", reason="the CPU path")
+@pytest.mark.parametrize("name", CASES)
+def test_cpu_path(name):
+    assert_steps_match(*case(name, SMALL))
+
+
+@pytest.mark.kernels
+@pytest.mark.skipif(not INTERPRETED, reason="needs TRITON_INTERPRET=1")
+class TestInterpreted:
+    @pytest.mark.parametrize("name", [*MAIN, "pearl-first"])
+    def test_fp32(self, name):
+        assert_steps_match(*case(name, dataclasses.replace(SMALL, image_size=32)), sizes=(2, 2, 1))
+
+    def test_fp16(self):
+        assert_no_worse_than_autocast("pearl", SMALL, "fp16", (2, 2, 1))
+
+
+@pytest.mark.gpu
+class TestCompiledAndGraphed:
+    @pytest.mark.parametrize("name", [*MAIN, "pearl-first"])
+    def test_fp32(self, name):
+        assert_steps_match(*case(name, SMALL), sizes=(4, 4, 4, 4, 3))
+
+    @pytest.mark.parametrize(
+        ("name", "precision"),
+        [("pearl", "fp16"), ("pearl-opg", "fp16"), ("pearl-first", "fp16"), ("pectp", "bf16"), ("pectp-defaults", "fp16")],
+    )
+    def test_16_bits(self, name, precision):
+        assert_no_worse_than_autocast(name, FULL_SIZE, precision, (8, 8, 8, 8, 5))
