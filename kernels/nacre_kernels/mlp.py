@@ -103,14 +103,14 @@ def _forward(
     PERSIST: tl.constexpr,
 ):  # fmt: skip
     strip: tl.constexpr = hidden.block_shape[1]
-    if PERSIST:
+    if PERSIST > 0:
         for tile in tl.range(tl.program_id(0), tl.cdiv(count, x.block_shape[0]) * tl.cdiv(H, up.block_shape[0]), tl.num_programs(0), flatten=True):
             strips, row, col = _product(x, up, tile, W, H, strip)
             for i in tl.static_range(len(strips)):
                 _finish(strips[i], row, col + i * strip, bias, hidden, slope, moments, sums, count, H, ADAPTER)
     else:
         strips, row, col = _product(x, up, tl.program_id(0), W, H, strip)
-        if slope is not None and row < kept:
+        if PERSIST < 0 or (slope is not None and row < kept):
             for i in tl.static_range(len(strips)):
                 _finish(strips[i], row, col + i * strip, bias, hidden, slope, moments, sums, count, H, ADAPTER)
         else:
@@ -121,7 +121,7 @@ def _forward(
 @triton.jit
 def _backward(grad, down, slope, grad_z, count, W: tl.constexpr, H: tl.constexpr, PERSIST: tl.constexpr):
     strip: tl.constexpr = slope.block_shape[1]
-    if PERSIST:
+    if PERSIST > 0:
         for tile in tl.range(tl.program_id(0), tl.cdiv(count, grad.block_shape[0]) * tl.cdiv(H, down.block_shape[0]), tl.num_programs(0), flatten=True):
             strips, row, col = _product(grad, down, tile, W, H, strip)
             for i in tl.static_range(len(strips)):
@@ -150,7 +150,7 @@ class _Tiles(NamedTuple):
         ]
 
     def grid(self, out: Tensor) -> tuple[int]:
-        return (132 * self.persist or triton.cdiv(out.shape[0] * out.shape[1], self.rows) * triton.cdiv(out.shape[2], self.cols),)
+        return (132 * max(0,self.persist) or triton.cdiv(out.shape[0] * out.shape[1], self.rows) * triton.cdiv(out.shape[2], self.cols),)
 
 
 TUNED = [_Tiles(128, 128, 64, 64, 8, 3)]
@@ -180,7 +180,7 @@ def forward_op(
     source, weight, *outputs = tiles.describe(x, up, hidden, slope)
     _forward[tiles.grid(hidden)](
         source, weight, bias, *outputs, moments, sums, batch * tokens, keep * tokens,
-        W=width, H=len(up), ADAPTER=0 if sums is None else len(sums), PERSIST=tiles.persist>0, maxnreg=tiles.registers, num_warps=tiles.warps, num_stages=tiles.stages,
+        W=width, H=len(up), ADAPTER=0 if sums is None else len(sums), PERSIST=tiles.persist, maxnreg=tiles.registers, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return hidden, slope
 
@@ -191,7 +191,7 @@ def backward_op(grad: Tensor, down: Tensor, slope: Tensor) -> Tensor:
     grad_z, tiles = torch.empty_like(slope), _tiles(grad)
     _backward[tiles.grid(grad_z)](
         *tiles.describe(grad, down, slope, grad_z), grad.shape[0]*grad.shape[1],
-        W=grad.shape[2], H=len(down), PERSIST=tiles.persist>0, maxnreg=tiles.registers, num_warps=tiles.warps, num_stages=tiles.stages,
+        W=grad.shape[2], H=len(down), PERSIST=tiles.persist, maxnreg=tiles.registers, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return grad_z
 
