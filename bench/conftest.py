@@ -55,7 +55,7 @@ def measure(benchmark: Any) -> Iterator[Measure]:
         row: str, contender: str, call: Callable[[], object], *, flops: float = 0, images: int = 0, memory: bool = False,
         once: bool = False, rounds: int = 7 if GPU else 3,
     ) -> None:  # fmt: skip
-        """`flops` is the arithmetic that the row cannot avoid. With `once`, the call is timed a single time, cold."""
+        """`flops` is the arithmetic that the row cannot avoid. With `once`, the call is timed a single time."""
 
         def repeat(count: int) -> None:
             for _ in range(count):
@@ -90,7 +90,9 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
     terminalreporter.line(report.table(machine, ROWS))
     skipped: dict[str, set[str]] = {}
     for outcome in terminalreporter.stats.get("skipped", []):
-        skipped.setdefault(outcome.longrepr[2].removeprefix("Skipped: "), set()).add(outcome.head_line.partition("[")[0])
+        skipped.setdefault(outcome.longrepr[2].removeprefix("Skipped: "), set()).add(
+            outcome.head_line.partition("[")[0]
+        )
     for reason, names in skipped.items():
         terminalreporter.line(f"skipped ({reason}): {', '.join(sorted(names))}")
     terminalreporter.line(f"saved {path}; `python -m bench.report` puts it into docs/performance.md")

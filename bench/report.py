@@ -49,7 +49,9 @@ def table(machine: Mapping[str, Any], rows: Mapping[str, Any]) -> str:
 
 def main() -> None:
     sections = []
-    for results in sorted((json.loads(p.read_text()) for p in RESULTS.glob("*.json")), key=lambda r: not r["machine"]["gpu"]):
+    for results in sorted(
+        (json.loads(p.read_text()) for p in RESULTS.glob("*.json")), key=lambda r: not r["machine"]["gpu"]
+    ):
         machine = results["machine"]
         software = ", ".join(f"{name} {machine['versions'][name]}" for name in ("torch", "triton", "timm"))
         host = f"Host: {machine['processor']}. " if machine["gpu"] else ""

@@ -53,7 +53,9 @@ def model_at(task: int, settings: Settings, runtime: Runtime) -> Model:
                 method.end_task(trained=True)
                 method.freeze()
     if isinstance(method.classifier, Ridge):
-        method.classifier.rows = torch.randn(CLASSES * task, settings.ridge_width, generator=generator).to(runtime.device)
+        method.classifier.rows = torch.randn(CLASSES * task, settings.ridge_width, generator=generator).to(
+            runtime.device
+        )
     return model
 
 
@@ -85,7 +87,9 @@ class RandomBatch:
         stock.masks = lambda block, tokens: survivors(self.keys * len(stock.vit.blocks) + block, tokens)
 
 
-def stock_twin(model: Model, schedule: Schedule, device: torch.device, dtype: torch.dtype, tuned: bool = False) -> Stock:
+def stock_twin(
+    model: Model, schedule: Schedule, device: torch.device, dtype: torch.dtype, tuned: bool = False
+) -> Stock:
     settings = model.settings
     vit = random_backbone(settings.backbone, settings.image_size).model
     stock = STOCK[settings.method](vit, settings, model.method.state_dict(), model.method.task, dtype, tuned)

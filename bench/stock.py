@@ -32,7 +32,13 @@ def attend(qkv: Tensor, prefix: Tensor | None, heads: int) -> Tensor:
 
 
 def block_forward(
-    block: Any, x: Tensor, prefix: Tensor | None, adapter: Any, dropout: Tensor | bool, prompts: Tensor | None, kept: int
+    block: Any,
+    x: Tensor,
+    prefix: Tensor | None,
+    adapter: Any,
+    dropout: Tensor | bool,
+    prompts: Tensor | None,
+    kept: int,
 ) -> Tensor:
     if prompts is not None:
         x = torch.cat([x[:, :kept], prompts.expand(x.shape[0], -1, -1)], dim=1)
@@ -165,7 +171,9 @@ class Stock(nn.Module):
         parameters, fused = list(self.trained.values()), self.tuned or None
         self.optimizer: torch.optim.Optimizer
         if schedule.optimizer == "sgd":
-            self.optimizer = torch.optim.SGD(parameters, schedule.lr, 0.9, weight_decay=schedule.weight_decay, fused=fused)
+            self.optimizer = torch.optim.SGD(
+                parameters, schedule.lr, 0.9, weight_decay=schedule.weight_decay, fused=fused
+            )
         else:
             self.optimizer = torch.optim.Adam(
                 parameters, schedule.lr, weight_decay=schedule.weight_decay, fused=fused, capturable=self.tuned
@@ -201,7 +209,8 @@ class StockPearl(StockAdapter):
         options, width = self.settings.pearl, self.vit.embed_dim
         self.tokens, self.slice = self.parameter("encoder.tokens"), self.parameter("encoder.slice")
         self.encoder = nn.ModuleList(
-            self.loaded(Block(width, 2, mlp_ratio=1, qkv_bias=True), f"encoder.blocks.{i}.") for i in range(options.depth)
+            self.loaded(Block(width, 2, mlp_ratio=1, qkv_bias=True), f"encoder.blocks.{i}.")
+            for i in range(options.depth)
         )
         for block in self.encoder:
             block.attn.fused_attn = False  # faster than SDPA for heads this wide
@@ -213,7 +222,10 @@ class StockPearl(StockAdapter):
         places = [0] * options.tokens + [j + 1 for j in range(self.task + 1) for _ in self.slice]
         if options.positions == "continual":
             places = list(range(len(places)))
-        table = [[wave(p / 10000 ** (i / width)) for i in range(0, width, 2) for wave in (math.sin, math.cos)] for p in places]
+        table = [
+            [wave(p / 10000 ** (i / width)) for i in range(0, width, 2) for wave in (math.sin, math.cos)]
+            for p in places
+        ]
         self.register_buffer("positions", torch.tensor(table))
         self.encode, self.judge = self.compiled(self._encode), self.compiled(self._judge)
 

@@ -83,7 +83,9 @@ def test_opg(backward: bool, contender: str, measure: Measure) -> None:
 @directions
 def test_mlp(backward: bool, contender: str, measure: Measure) -> None:
     hidden = 4 * WIDTH
-    weights = MlpWeights(*(activations(*shape) / 32 for shape in [(hidden, WIDTH), (hidden,), (hidden, WIDTH), (WIDTH,)]))
+    weights = MlpWeights(
+        *(activations(*shape) / 32 for shape in [(hidden, WIDTH), (hidden,), (hidden, WIDTH), (WIDTH,)])
+    )
     tensors = [weights.up, weights.up_bias, weights.down.T.contiguous(), weights.down_bias]
     by_dtype = {torch.bfloat16: tensors, torch.float32: [tensor.float() for tensor in tensors]}
 

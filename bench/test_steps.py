@@ -112,7 +112,9 @@ CPU_CASES = [
 
 def marked(gpu: list[Any], cpu: list[Any]) -> list[Any]:
     groups = (("gpu", gpu), ("cpu", cpu))
-    return [pytest.param(c, marks=getattr(pytest.mark, mark), id=f"{mark} {c}") for mark, cases in groups for c in cases]
+    return [
+        pytest.param(c, marks=getattr(pytest.mark, mark), id=f"{mark} {c}") for mark, cases in groups for c in cases
+    ]
 
 
 @functools.lru_cache(maxsize=1)
@@ -131,8 +133,7 @@ def reference_step(case: Case) -> list[Tensor]:
 def engine_gradient(stepper: Stepper) -> Tensor:
     names = {parameter: name for name, parameter in stepper.method.named_parameters()}
     optimizer = stepper.optimizer
-    pieces = optimizer.part_grad.split([parameter.numel() for parameter in optimizer.parameters])
-    by_name = {names[parameter]: piece for parameter, piece in zip(optimizer.parameters, pieces, strict=True)}
+    by_name = {names[parameter]: piece for parameter, piece in zip(optimizer.parameters, optimizer.pieces, strict=True)}
     return flat([piece for _, piece in sorted(by_name.items())])
 
 
@@ -168,7 +169,8 @@ def test_step(case: Case, expected: list[Tensor], contender: str, measure: Measu
 
 
 FORWARDS = marked(
-    [("ViT-B", 256), ("ViT-B", 48), ("ViT-B", 1), ("ViT-S", 256), ("ViT-L", 256)], [("ViT-Ti", 32), ("ViT-B", 1), ("ViT-B", 8)]
+    [("ViT-B", 256), ("ViT-B", 48), ("ViT-B", 1), ("ViT-S", 256), ("ViT-L", 256)],
+    [("ViT-Ti", 32), ("ViT-B", 1), ("ViT-B", 8)],
 )
 
 

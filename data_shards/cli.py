@@ -50,6 +50,8 @@ def _parse(config: type[Config], prog: str, args: Sequence[str] | None, default:
     try:
         with contextlib.redirect_stderr(complaint):
             return tyro.cli(config, prog=prog, args=args, default=default or tyro.MISSING_NONPROP)
+    except ValueError as error:  # from a nested dataclass, which tyro lets through
+        _fail(f"{error} (see {prog} --help)", 2)
     except SystemExit as stop:
         if not stop.code:  # --help
             raise

@@ -47,7 +47,9 @@ class Checkpoints(Supervisor):
                 try:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
-                    raise NacreError(f"another run is using {self.folder}; wait for it, or give another --out") from None
+                    raise NacreError(
+                        f"another run is using {self.folder}; wait for it, or give another --out"
+                    ) from None
                 for name in (RESULTS_FILE, "model.json"):
                     if (self.folder / name).exists() and not (self.folder / MODEL_FILE).exists():
                         raise NacreError(f"{self.folder} has a {name} but no {MODEL_FILE}; give another --out")
@@ -111,7 +113,9 @@ class Checkpoints(Supervisor):
     def mend(self, description: dict[str, Any]) -> None:
         """Rewrites the JSON files if a crash came between the model and them."""
         path = self.folder / RESULTS_FILE
-        if self.writes and (not path.exists() or path.stat().st_mtime_ns < (self.folder / MODEL_FILE).stat().st_mtime_ns):
+        if self.writes and (
+            not path.exists() or path.stat().st_mtime_ns < (self.folder / MODEL_FILE).stat().st_mtime_ns
+        ):
             write_summary(self.folder, description)
             write_json(path, results_of(description))
 

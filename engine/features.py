@@ -60,7 +60,9 @@ class TestSet:
         samples, labels = (array[world.rank :: world.size] for array in select(shards, shards.test, classes))
         if len(samples):
             reread = any(branch.frozen is None for branch in self.method.branches())
-            self.parts.append(_Part(Images(shards, samples, self.runtime, self.budget if reread else None), labels + first_label))
+            self.parts.append(
+                _Part(Images(shards, samples, self.runtime, self.budget if reread else None), labels + first_label)
+            )
 
     @torch.no_grad()
     def confusion(self) -> Counter[tuple[int, int]]:
@@ -83,7 +85,9 @@ class TestSet:
         source = None
         if len(part.frozen) < len(branches):
             part.images.wait()
-            source = part.images.centred((padded(rows, size * self.runtime.compiled) for rows in chunks), self.preprocess)
+            source = part.images.centred(
+                (padded(rows, size * self.runtime.compiled) for rows in chunks), self.preprocess
+            )
         kept: dict[int, list[Tensor]] = {}
         for batch in range(len(chunks)):
             images = None if source is None else next(source)

@@ -51,8 +51,11 @@ def percent(value: float | None) -> str:
 
 
 def task_line(number: int, total: int, classes: int, record: Mapping[str, Any]) -> str:
-    accuracy = f"accuracy {percent(record['accuracy']):>7}" if record["test_images"] else "nothing evaluated: no test images"
-    return f"task {number:>{len(str(total))}}/{total}  {classes:>4} classes  {accuracy}  {sum(record['seconds'].values()):6.1f} s"
+    accuracy = (
+        f"accuracy {percent(record['accuracy']):>7}" if record["test_images"] else "nothing evaluated: no test images"
+    )
+    seconds = sum(record["seconds"].values())
+    return f"task {number:>{len(str(total))}}/{total}  {classes:>4} classes  {accuracy}  {seconds:6.1f} s"
 
 
 def summary_line(results: Mapping[str, Any]) -> str:

@@ -53,7 +53,8 @@ class Run:
             "data": [source.digest for source in (shards, *self.test_shards)],
             "parent": self.parent and _digest(self.parent.description),
         }
-        name = f"{shards.folder.resolve().name}-{self.settings.method}-{_digest([self.identity, str(command.weights)])[:6]}"
+        mark = _digest([self.identity, str(command.weights)])[:6]
+        name = f"{shards.folder.resolve().name}-{self.settings.method}-{mark}"
         self.folder = command.out or Path("runs", name)
         if self.parent and self.folder.resolve() == self.parent.folder.resolve():
             raise NacreError("--out must differ from --from, which is left untouched")
@@ -64,7 +65,9 @@ class Run:
         if self.parent:
             for name, value in vars(self.parent.settings).items():
                 if name not in ADJUSTABLE and getattr(settings, name) != value:
-                    raise NacreError(f"--{name.replace('_', '-')} cannot differ from that of --from {self.parent.folder}")
+                    raise NacreError(
+                        f"--{name.replace('_', '-')} cannot differ from that of --from {self.parent.folder}"
+                    )
         return settings
 
     def say(self, line: str) -> None:
@@ -119,7 +122,9 @@ class Run:
         try:
             model = self._load(start)
             self.say(str(self.shards))
-            self.say(f"{self.settings.method} on {self.settings.backbone}, {len(self.plan)} task(s), into {self.folder}")
+            self.say(
+                f"{self.settings.method} on {self.settings.backbone}, {len(self.plan)} task(s), into {self.folder}"
+            )
             self.say(f"path: {self.runtime}")
             self._recount(history)
             tests = TestSet(model.method, model.preprocess)

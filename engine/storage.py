@@ -64,7 +64,9 @@ def read_description(path: Path) -> dict[str, Any]:
     except (SafetensorError, KeyError, ValueError) as error:
         raise NacreError(f"{path} is damaged, or was not written by Nacre ({error})") from error
     if version > FORMAT_VERSION:
-        raise NacreError(f"{path} has format version {version}, but this Nacre reads up to {FORMAT_VERSION}; upgrade it")
+        raise NacreError(
+            f"{path} has format version {version}, but this Nacre reads up to {FORMAT_VERSION}; upgrade it"
+        )
     return description
 
 

@@ -43,7 +43,7 @@ class Supervisor:
 def batches(
     task: Task, schedule: Schedule, preprocess: Preprocess, seed: tuple[int, int], first_step: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """This rank's (rows, table) for each part of each step. Order, crops and keys depend on `seed` and the epoch alone."""
+    """This rank's (rows, table) for each part of each step. All that is random depends on `seed` and the epoch."""
     runtime, samples = task.images.runtime, task.images.samples
     parts, batch = runtime.hardware.accumulate, min(schedule.batch_size, len(samples))
     # A compiled step keeps the scheduled size even on a smaller task, and so is not compiled again.
@@ -89,9 +89,13 @@ def train_task(
             supervisor.keep(number, {"log": log.table(), **state, **{f"method.{k}": v for k, v in learnt.items()}})
 
         first = len(log)
-        feed = task.images.feed(batches(task, schedule, preprocess, (method.settings.seed, number), first), preprocess, True)
+        feed = task.images.feed(
+            batches(task, schedule, preprocess, (method.settings.seed, number), first), preprocess, True
+        )
         interval = 32 if runtime.gpu else 1
-        bar = tqdm(total=total, initial=first, desc=f"task {number + 1}", unit="step", leave=False, disable=not progress)
+        bar = tqdm(
+            total=total, initial=first, desc=f"task {number + 1}", unit="step", leave=False, disable=not progress
+        )
         supervisor.stepping(True)
         with bar:
             for step in range(first, total):

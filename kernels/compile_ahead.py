@@ -50,10 +50,8 @@ def launch_attention(dtype: torch.dtype) -> Iterator[str]:
     for tokens, length, head, queries, paired in cases:
         qkv = torch.empty(2, tokens, 36 * head, dtype=dtype)
         prefix = torch.empty(1, length, 24 * head) if length else None
-        qkv_rows = torch.cat([qkv, qkv]) if paired == "qkv" else None
-        prefix_rows = torch.cat([prefix, prefix]) if paired and prefix is not None else None
-        keep = paired == "qkv" and queries == tokens
-        out, _, _, lse = prefix_attention.forward_op(qkv, prefix, qkv_rows, prefix_rows, 12, queries, keep)
+        old = qkv if paired == "qkv" else None, prefix if paired else None
+        out, _, lse = prefix_attention.forward_op(qkv, prefix, *old, 12, queries)
         prefix_attention.backward_op(out, qkv, prefix, out, lse, paired != "prefix")
         yield f"{tokens} tokens, prefix {length}, head {head}, {queries} queries, paired: {paired or 'no'}"
 

@@ -4,6 +4,12 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
+from safetensors.torch import save_file
+
+from bench.scenario import random_backbone
+from data_shards.pack import pack
+from engine.train import main
+from tests.commands import write_photos
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
@@ -24,3 +30,52 @@ def real_data():
     if "NACRE_TEST_DATA" not in os.environ:
         pytest.skip("NACRE_TEST_DATA is not set")
     return Path(os.environ["NACRE_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Six classes, each with 8 training and 4 test images."""
+    return write_photos(tmp_path_factory.mktemp("photos"), ["ant", "bee", "cat", "dog", "eel", "fox"])
+
+
+@pytest.fixture(scope="session")
+def shards(photos, tmp_path_factory):
+    return pack(photos, tmp_path_factory.mktemp("shards") / "animals", progress=False).folder
+
+
+@pytest.fixture(scope="session")
+def small_flags(tmp_path_factory):
+    """Flags for a run that takes a second on the CPU: a random ViT of width 64 on five tokens."""
+    weights = tmp_path_factory.mktemp("weights") / "small.safetensors"
+    save_file(random_backbone("test_vit").model.state_dict(), weights)
+    return [
+        *("--backbone", "test_vit", "--weights", str(weights), "--image-size", "32", "--device", "cpu"),
+        *("--ridge-width", "200", "--epochs", "2", "--batch-size", "6"),
+    ]
+
+
+@pytest.fixture
+def train(shards, small_flags, tmp_path):
+    """`train(*flags)` runs `engine.train` in this process, and returns the run's folder. Later flags win."""
+
+    def run(*flags, out="run"):
+        main(["--shards", str(shards), *small_flags, "--out", str(tmp_path / out), *map(str, flags)])
+        return tmp_path / out
+
+    return run
+
+
+@pytest.fixture
+def refusal(capsys):
+    """`refusal(call, *args)` is the one line with which the call ends, with a non-zero status."""
+
+    def run(call, *args, **options):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            call(*args, **options)
+        assert stop.value.code not in (0, None)
+        (line,) = capsys.readouterr().err.split("\r")[-1].splitlines()
+        assert line.startswith("error: ")
+        return line
+
+    return run

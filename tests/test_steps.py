@@ -74,7 +74,13 @@ class TestCompiledAndGraphed:
 
     @pytest.mark.parametrize(
         ("name", "precision"),
-        [("pearl", "fp16"), ("pearl-opg", "fp16"), ("pearl-first", "fp16"), ("pectp", "bf16"), ("pectp-defaults", "fp16")],
+        [
+            ("pearl", "fp16"),
+            ("pearl-opg", "fp16"),
+            ("pearl-first", "fp16"),
+            ("pectp", "bf16"),
+            ("pectp-defaults", "fp16"),
+        ],
     )
     def test_16_bits(self, name, precision):
         assert_no_worse_than_autocast(name, FULL_SIZE, precision, (8, 8, 8, 8, 5))

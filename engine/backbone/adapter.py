@@ -64,4 +64,6 @@ class Adapters(nn.Module):
                 nn.init.zeros_(parameter)
 
     def weights(self) -> list[AdapterWeights]:
-        return [AdapterWeights(*down.parameters(), *up.parameters()) for down, up in zip(self.down, self.up, strict=True)]
+        return [
+            AdapterWeights(*down.parameters(), *up.parameters()) for down, up in zip(self.down, self.up, strict=True)
+        ]

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from engine.backbone.adapter import AdapterWeights
@@ -61,7 +62,9 @@ def run_block(
     With `queries`, only that many leading tokens are computed. The two passes part at the first input with an old half.
     """
     dtype = weights.qkv.dtype
-    mixed = prefix_attention(linear(normed, weights.qkv, weights.qkv_bias), prefix, weights.heads, queries)
+    # The one product that is taken half by half: the backward pass keeps its result, and must not keep the old half.
+    qkv = normed.map(lambda half: F.linear(half, weights.qkv, weights.qkv_bias))
+    mixed = prefix_attention(qkv, prefix, weights.heads, queries)
     if queries is not None:
         stream = stream.map(lambda half: half[:, :queries])
     middle = add_norm(stream, linear(mixed, weights.proj, weights.proj_bias), weights.eps, dtype)

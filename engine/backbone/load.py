@@ -30,7 +30,9 @@ def full_name(name: str) -> str:
     """`name` with its tag: timm's default weights for an untagged name change between releases."""
     if not timm.is_model(name):
         close = difflib.get_close_matches(name, timm.list_models(["vit_*", "deit*"], pretrained=True), 1)
-        raise NacreError(f"unknown --backbone {name!r}" + (f"; did you mean {close[0]}?" if close else f". {SUPPORTED}"))
+        raise NacreError(
+            f"unknown --backbone {name!r}" + (f"; did you mean {close[0]}?" if close else f". {SUPPORTED}")
+        )
     try:
         config = timm.get_pretrained_cfg(name)
     except RuntimeError:
@@ -44,7 +46,7 @@ def load_pretrained(name: str, image_size: int | None, weights: Path | Mapping[s
     name = full_name(name)
     with torch.device("meta"):
         _check_architecture(name, timm.create_model(name, num_classes=0))
-        model = timm.create_model(name, num_classes=0, img_size=image_size)
+        model: Any = timm.create_model(name, num_classes=0, img_size=image_size)
     side, patch = model.patch_embed.img_size[0], model.patch_embed.patch_size[0]
     if side % patch:
         raise NacreError(f"--image-size {side} is not a multiple of {name}'s {patch}-pixel patches")
@@ -103,7 +105,7 @@ def _check_architecture(name: str, model: Any) -> None:
             fits = type(module) in (nn.Identity, nn.Dropout, *allowed.get(leaf, (Block,) * leaf.isdigit()))
         if not fits or getattr(module, "approximate", "none") != "none":
             raise NacreError(f"--backbone {name} has {type(module).__name__} at {path}. {SUPPORTED}")
-    attention = model.blocks[0].attn
+    attention: Any = model.blocks[0].attn
     if model.global_pool != "token" or model.cls_token is None or model.pos_embed is None:
         raise NacreError(f"--backbone {name} has no class-token feature or no position embedding. {SUPPORTED}")
     if attention.head_dim % 16 or attention.head_dim > 128 or attention.qkv.out_features != 3 * model.embed_dim:

@@ -26,10 +26,11 @@ class State(NamedTuple):
     drifts: tuple[Tensor, ...] = ()  # h_new - h_old of each paired block so far, if asked for
 
 
-def _embed(images: Tensor, weight: Tensor, leading: Tensor, positions: Tensor, patch: int) -> Tensor:
+def _embed(images: Tensor, weight: Tensor, leading: Tensor, positions: Tensor, patch: int, spare: int) -> Tensor:
     patches = images.unflatten(3, (-1, patch)).unflatten(2, (-1, patch)).permute(0, 2, 4, 1, 3, 5)
     tokens = F.linear(patches.flatten(3).flatten(1, 2).to(weight.dtype), weight) + positions
-    return torch.cat([leading.expand(images.shape[0], -1, -1), tokens], dim=1)
+    room = tokens.new_zeros(images.shape[0], spare, tokens.shape[2])
+    return torch.cat([leading.expand(images.shape[0], -1, -1), tokens, room], dim=1)
 
 
 class FrozenViT:
@@ -66,14 +67,12 @@ class FrozenViT:
                 vit.merged = [block._replace(mlp=adapter.merged_into(block.mlp)) for block, adapter in pairs]
         return vit
 
-    def embed(self, images: Tensor) -> Tensor:
-        """[batch, 3, size, size] to the fp32 stream [batch, tokens, width]; token 0 is the class token."""
-        return self._embed(images, self.patch_weight, self.leading, self.positions, self.patch)
+    def embed(self, images: Tensor, spare: int = 0) -> Tensor:
+        """[batch, 3, size, size] to the fp32 stream: the class token first, `spare` tokens for prompts last."""
+        return self._embed(images, self.patch_weight, self.leading, self.positions, self.patch, spare)
 
     def enter(self, stream: Tensor, prompts: Pair | None = None, depth: int = 0) -> State:
-        """Starts at block `depth`. `prompts` [1, count, width] are appended to every image's tokens."""
-        if prompts is not None:
-            stream = F.pad(stream, (0, 0, 0, prompts.new.shape[1]))
+        """Starts at block `depth`. `prompts` [1, count, width] fill every image's spare tokens."""
         entered = add_norm(Pair(stream), None, self.blocks[0].eps, self.runtime.dtype, prompts)
         return State(entered.stream, entered.normed, depth)
 
@@ -91,7 +90,7 @@ class FrozenViT:
         """Runs the blocks from `state.depth` up to `stop`, by default to the end.
 
         prefixes  by block: extra keys and values [1 or batch, length, 2 * width]
-        prompts   by block: what replaces the appended tokens at its input (`enter` takes block 0's)
+        prompts   by block: what replaces the spare tokens at its input (`enter` takes block 0's)
         keys      one integer per image, which turns the adapters' dropout on
         drift     collect h_new - h_old for OPG
         outputs   how many leading tokens of the last block are read; None, or `drift`, computes all
@@ -114,7 +113,7 @@ class FrozenViT:
         return State(stream, normed, stop, drifts)
 
     def final_norm(self, tokens: Tensor) -> Tensor:
-        return F.layer_norm(tokens, (self.width,), *self.norm, eps=self.eps)
+        return F.layer_norm(tokens, (self.width,), self.norm[0], self.norm[1], self.eps)
 
     def feature(self, state: State) -> Pair:
         """The class token after the final LayerNorm: [batch, width], fp32."""

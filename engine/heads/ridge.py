@@ -107,7 +107,9 @@ class _Search:
             (h, y), (check_h, check_y) = (map(torch.cat, zip(*split, strict=True)) for split in self.splits)
             values, vectors = torch.linalg.eigh(h @ h.T)
             rotated, through = vectors.T @ y, check_h @ h.T @ vectors
-            errors = [(through @ (rotated / (values.clamp(min=0)[:, None] + p)) - check_y).square().sum() for p in PENALTIES]
+            errors = [
+                (through @ (rotated / (values.clamp(min=0)[:, None] + p)) - check_y).square().sum() for p in PENALTIES
+            ]
         else:
             ((gram, targets),), ((check_gram, check_targets),) = self.splits
             values, vectors = torch.linalg.eigh(gram)

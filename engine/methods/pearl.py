@@ -93,8 +93,7 @@ class Pearl(FirstTaskAdapters):
         state = self.adapted.run(state, prefixes=self.prefixes(mixed, self.memory), drift=self.retention.needs_drift)
         new, old, _ = self.vit.feature(state)
         assert old is not None
-        rows = growing(self.head.rows.view_as(self.head.rows))  # a parameter itself is always compiled as static
-        return self._judge(new, old, rows, growing(self.classifier.rows), mixed, state.drifts, batch)
+        return self._judge(new, old, growing(self.head.rows), growing(self.classifier.rows), mixed, state.drifts, batch)
 
     def judge(
         self, new: Tensor, old: Tensor, rows: Tensor, earlier: Tensor, mixed: Tensor, drifts: Sequence[Tensor],

@@ -12,7 +12,7 @@ from engine.methods.base import Batch, Branch, Method
 from engine.methods.retention import Retention
 from engine.methods.schedule import ADAPTATION, Schedule
 from engine.settings import Settings
-from nacre_kernels.pair import Pair
+from nacre_kernels.pair import Pair, unstack
 
 
 class Pectp(Method):
@@ -32,6 +32,7 @@ class Pectp(Method):
         self.retention = Retention(settings.retention_terms(self.default_retention), settings.loss)
         self.register_buffer("old_prompts", torch.zeros_like(self.prompts))
         self.register_buffer("earlier_rows", torch.empty(0, vit.width))
+        self._judge = vit.runtime.compile(self.judge)
 
     def begin_task(self, classes: int) -> None:
         super().begin_task(classes)
@@ -49,29 +50,49 @@ class Pectp(Method):
     def trainable(self) -> list[nn.Parameter]:
         return [self.prompts, *self.head.parameters()]
 
+    def trunk(self, images: Tensor) -> Sequence[Tensor]:
+        return (self.vit.embed(images, spare=self.options.tokens),)
+
     def prompted(self, stream: Tensor, paired: bool = False) -> tuple[Pair, Sequence[Tensor]]:
         """The feature under the prompts; if `paired`, also under the old ones, and each block's Δh if OPG reads it."""
-        olds = self.old_prompts.split(1) if paired else [None] * self.vit.depth
-        prompts = [Pair(new, old) for new, old in zip(self.prompts.split(1), olds, strict=True)]
+        prompts = [Pair(new) for new in self.prompts.split(1)]
+        if paired:
+            both = torch.stack([self.prompts.detach(), self.old_prompts], dim=1)
+            prompts = [unstack(pair.new, rows) for pair, rows in zip(prompts, both, strict=True)]
         drift = paired and self.retention.needs_drift
         state = self.vit.run(self.vit.enter(stream, prompts[0]), prompts=prompts, drift=drift)
         return self.vit.feature(state), state.drifts
 
     def loss(self, trunk: Sequence[Tensor], batch: Batch) -> tuple[Tensor, Tensor]:
-        retention = self.retention
-        paired = self.task > 0 and (retention.needs_drift or retention.logit > 0)
-        (new, old, _), drifts = self.prompted(trunk[0], paired)
-        loss = cross_entropy(self.head(new), batch.labels, batch.weights)
-        if self.task > 0:
-            logits = None
-            if retention.logit and old is not None:
-                logits = self.head.scale * cosine(new, self.earlier_rows), self.head.scale * cosine(old, self.earlier_rows)
-            loss = loss + retention(self.prompts - self.old_prompts, drifts, logits, batch.weights)
+        later, growing = self.task > 0, self.vit.runtime.growing
+        (new, old, _), drifts = self.prompted(
+            trunk[0], later and (self.retention.needs_drift or self.retention.logit > 0)
+        )
+        loss = self._judge(
+            new, old, growing(self.head.rows), growing(self.earlier_rows) if later else None, drifts, batch
+        )
         return loss, loss.new_zeros(())
+
+    def judge(
+        self,
+        new: Tensor,
+        old: Tensor | None,
+        rows: Tensor,
+        earlier: Tensor | None,
+        drifts: Sequence[Tensor],
+        batch: Batch,
+    ) -> Tensor:
+        loss = cross_entropy(self.head.scale * cosine(new, rows), batch.labels, batch.weights)
+        if earlier is None:
+            return loss
+        logits = (
+            None if old is None else (self.head.scale * cosine(new, earlier), self.head.scale * cosine(old, earlier))
+        )
+        return loss + self.retention(self.prompts - self.old_prompts, drifts, logits, batch.weights)
 
     def gauges(self, signal: Tensor) -> dict[str, Tensor]:
         return {"prompt_std": self.prompts.std()}
 
     def branches(self) -> list[Branch]:
-        prompted = Branch(head=lambda images: self.prompted(self.vit.embed(images))[0].new)
+        prompted = Branch(head=lambda images: self.prompted(self.trunk(images)[0])[0].new)
         return [Branch(self.vit), prompted] if self.options.fusion else [prompted]

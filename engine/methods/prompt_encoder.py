@@ -1,5 +1,7 @@
 """PEARL's Sequential Prompt Adaptation (SPA): a small transformer that reads the whole pool."""
 
+from typing import Any
+
 import torch
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
@@ -12,10 +14,10 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
 
 
 def encoder_blocks(width: int, depth: int) -> nn.ModuleList:
-    blocks = nn.ModuleList(Block(width, num_heads=2, mlp_ratio=1, qkv_bias=True) for _ in range(depth))
+    blocks: list[Any] = [Block(width, num_heads=2, mlp_ratio=1, qkv_bias=True) for _ in range(depth)]
     for block in blocks:
         block.attn.fused_attn = False  # two very wide heads over few rows: plain products are faster
-    return blocks.apply(_initialise)
+    return nn.ModuleList(blocks).apply(_initialise)
 
 
 def _initialise(module: nn.Module) -> None:

@@ -28,7 +28,7 @@ class Retention:
     def __call__(
         self, change: Tensor, drifts: Sequence[Tensor], logits: tuple[Tensor, Tensor] | None, weights: Tensor
     ) -> Tensor:
-        """`change` is new minus old prompts, `drifts` each block's Δh, and `logits` (new, old) cover earlier classes."""
+        """`change` is new minus old prompts, `drifts` each block's Δh, `logits` (new, old) of earlier classes."""
         loss = weights.new_zeros(weights.shape)
         if self.ipg:
             loss = loss + self.ipg * change.square().mean()

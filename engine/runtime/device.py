@@ -1,6 +1,7 @@
 """Resolves `Hardware` into the path that a run takes."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar, cast
@@ -64,11 +65,13 @@ class Runtime:
             return function
         # One block function serves every position and phase: frozen, paired, prefixed, last, and so on.
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 256)
+        warnings.filterwarnings("ignore", module=r"torch\._inductor\.")  # advice for us, such as TF32, not for the user
         return cast(Function, torch.compile(function, fullgraph=True, dynamic=False))
 
     def growing(self, tensor: Tensor) -> Tensor:
         """Marks a tensor whose row count changes between tasks, so that it causes no recompilation."""
         if self.compiled:
+            tensor = tensor.view_as(tensor)  # a parameter itself is always compiled as static
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
         return tensor
 
@@ -106,6 +109,8 @@ def _find_device(name: str, world: World) -> torch.device:
     if index >= torch.cuda.device_count():
         raise NacreError(f"--device cuda:{index} is not there: PyTorch sees {torch.cuda.device_count()} GPU(s)")
     if torch.cuda.get_device_capability(index) < (8, 0):
-        raise NacreError(f"the kernels need an Ampere or newer GPU, not {torch.cuda.get_device_name(index)}; use --device cpu")
+        raise NacreError(
+            f"the kernels need an Ampere or newer GPU, not {torch.cuda.get_device_name(index)}; use --device cpu"
+        )
     torch.cuda.set_device(index)
     return torch.device("cuda", index)

@@ -31,7 +31,10 @@ class StepLog:
         if not self.on_device[0].is_cuda:
             return self.flush()
         landed = self._land()
-        self.in_flight = torch.stack(self.on_device).to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
+        self.in_flight = (
+            torch.stack(self.on_device).to("cpu", non_blocking=True),
+            torch.cuda.current_stream().record_event(),
+        )
         self.on_device = []
         return self.extend(landed)
 

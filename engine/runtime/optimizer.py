@@ -27,6 +27,8 @@ class Optimizer:
         self.clean_steps, self.skip = self.flat.new_zeros(()), self.flat.new_zeros(())
         self.lr = self.flat.new_tensor(schedule.lr)
         self.part_grad, self.part_report = torch.zeros_like(self.flat), self.flat.new_zeros(3)
+        pieces = self.part_grad.split([parameter.numel() for parameter in self.parameters])
+        self.pieces = [piece.view_as(parameter) for piece, parameter in zip(pieces, self.parameters, strict=True)]
         self.report = self.part_report if self.parts == 1 else torch.zeros_like(self.part_report)
         self.inner = self._build(schedule)
         nn.utils.vector_to_parameters(self.flat.detach(), self.parameters)
@@ -34,6 +36,8 @@ class Optimizer:
     def _build(self, schedule: Schedule) -> torch.optim.Optimizer:
         inner = self._torch_optimizer(schedule)
         self.flat.grad = self.part_grad if self.parts == 1 else torch.zeros_like(self.flat)
+        if self.scaled:
+            inner.grad_scale = self.scale  # type: ignore[attr-defined]  # a fused optimiser unscales as it steps
         self._start_moments(inner)
         return inner
 
@@ -46,7 +50,7 @@ class Optimizer:
                 [self.flat], self.lr, weight_decay=schedule.weight_decay, fused=True, capturable=self.runtime.gpu
             )
         if self.scaled:
-            inner.found_inf = self.skip  # type: ignore[attr-defined]  # a fused optimiser then leaves everything as it is
+            inner.found_inf = self.skip  # type: ignore[union-attr]  # a fused optimiser then leaves everything as it is
         return inner
 
     @staticmethod
@@ -60,10 +64,8 @@ class Optimizer:
 
     def differentiate(self, loss: Tensor, signal: Tensor) -> None:
         grads = torch.autograd.grad(loss, self.parameters, self.scale)
-        torch.cat([grad.flatten() for grad in grads], out=self.part_grad)
-        if self.scaled:
-            self.part_grad /= self.scale
-        torch.stack([loss.detach(), signal.detach(), self.part_grad.norm()], out=self.part_report)
+        torch._foreach_copy_(self.pieces, [grad.contiguous() for grad in grads])
+        torch.stack([loss.detach(), signal.detach(), self.part_grad.norm() / self.scale], out=self.part_report)
 
     def collect(self, part: int) -> None:
         if self.parts > 1:

@@ -31,6 +31,8 @@ class Stepper:
         self.trunk = Replay(torch.no_grad()(method.trunk), self.runtime.graphed)
         self.gradients = Replay(self._gradients, self.runtime.graphed)
         self.update = Replay(self._update, self.runtime.graphed)
+        self.ahead: torch.cuda.Stream | None
+        self.main: torch.cuda.Stream | None
         self.ahead, self.main = _streams(self.runtime.device) if self.runtime.graphed else (None, None)
         self.runtime.synchronize()
 

@@ -1,9 +1,9 @@
 """What lies between two branches of a transformer, in one pass over memory.
 
-    h        = stream + branch            [batch, tokens, width], fp32; the branch may be 16-bit, or absent
-    drift    = h_new - h_old              what OPG pools; only if asked for
-    stream'  = h, its last rows replaced by `prompts` [1, count, width], if there are any
-    normed   = LayerNorm(stream')         no scale or shift: those are folded into the next layer's weights
+h        = stream + branch            [batch, tokens, width], fp32; the branch may be 16-bit, or absent
+drift    = h_new - h_old              what OPG pools; only if asked for
+stream'  = h, its last rows replaced by `prompts` [1, count, width], if there are any
+normed   = LayerNorm(stream')         no scale or shift: those are folded into the next layer's weights
 """
 
 from typing import NamedTuple
@@ -38,22 +38,27 @@ def reference(
 
 
 @triton.jit(do_not_specialize=["count", "stream_half", "prompt_half"])
-def _forward(
+def _add_norm_forward(
     stream, branch, prompts, out, normed, normed_new, moments, drift, count, stream_half, prompt_half, eps,
-    N: tl.constexpr, K: tl.constexpr, W: tl.constexpr, HALVES: tl.constexpr, ROWS: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, W: tl.constexpr, HALVES: tl.constexpr, ROWS: tl.constexpr, REVERSE: tl.constexpr, EVICT: tl.constexpr,
 ):  # fmt: skip
     """One program takes the same ROWS of both halves. `*_half` is where an input's old half starts: 0 if shared."""
-    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    rows = (
+        (tl.num_programs(0) - 1 - tl.program_id(0) if REVERSE else tl.program_id(0)) * ROWS
+        + tl.arange(0, ROWS)[:, None]
+    ).to(tl.int64)
     cols = tl.arange(0, triton.next_power_of_2(W))[None, :]
     mask = (rows < count) & (cols < W)
     sums = ()
     for half in tl.static_range(HALVES):
-        h = tl.load(stream + (half * stream_half + rows) * W + cols, mask, other=0.0)
+        h = tl.load(stream + (half * stream_half + rows) * W + cols, mask, other=0.0, eviction_policy=EVICT)
         if branch is not None:
-            h += tl.load(branch + (half * count + rows) * W + cols, mask, other=0.0).to(tl.float32)
+            h += tl.load(branch + (half * count + rows) * W + cols, mask, other=0.0, eviction_policy=EVICT).to(
+                tl.float32
+            )
         sums += (h,)
     if drift is not None:
-        tl.store(drift + rows * W + cols, sums[0] - sums[1], mask)
+        tl.store(drift + rows * W + cols, sums[0] - sums[1], mask, eviction_policy=EVICT)
     for half in tl.static_range(HALVES):
         h = sums[half]
         if K > 0:
@@ -61,7 +66,7 @@ def _forward(
             h = tl.where(prompt < 0, h, 0.0)
             h += tl.load(prompts + (half * prompt_half + prompt) * W + cols, mask & (prompt >= 0), other=0.0)
         at = half * count + rows
-        tl.store(out + at * W + cols, h, mask)
+        tl.store(out + at * W + cols, h, mask, eviction_policy=EVICT)
         mean = tl.sum(h, 1, keep_dims=True) / W
         h = tl.where(mask, h - mean, 0.0)
         rstd = tl.rsqrt(tl.sum(h * h, 1, keep_dims=True) / W + eps)
@@ -69,23 +74,26 @@ def _forward(
         tl.store(moments + 2 * at, mean, rows < count)
         tl.store(moments + 2 * at + 1, rstd, rows < count)
         if half == 0 and normed_new is not None:
-            tl.store(normed_new + at * W + cols, h * rstd, mask)
+            tl.store(normed_new + at * W + cols, h * rstd, mask, eviction_policy=EVICT)
 
 
 @triton.jit(do_not_specialize=["count"])
-def _backward(
+def _add_norm_backward(
     grad_out, grad_normed, grad_drift, normed, moments, grad_stream, grad_branch, grad_prompts, count,
-    N: tl.constexpr, K: tl.constexpr, W: tl.constexpr, ROWS: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, W: tl.constexpr, ROWS: tl.constexpr, REVERSE: tl.constexpr, EVICT: tl.constexpr,
 ):  # fmt: skip
-    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    rows = (
+        (tl.num_programs(0) - 1 - tl.program_id(0) if REVERSE else tl.program_id(0)) * ROWS
+        + tl.arange(0, ROWS)[:, None]
+    ).to(tl.int64)
     cols = tl.arange(0, triton.next_power_of_2(W))[None, :]
     mask = (rows < count) & (cols < W)
     at = rows * W + cols
-    total = tl.load(grad_out + at, mask, other=0.0)
+    total = tl.load(grad_out + at, mask, other=0.0, eviction_policy=EVICT)
     if grad_drift is not None:
-        pooled = tl.load(grad_drift + at, mask, other=0.0)
-    grad = tl.load(grad_normed + at, mask, other=0.0).to(tl.float32)
-    h = tl.load(normed + at, mask, other=0.0).to(tl.float32)
+        pooled = tl.load(grad_drift + at, mask, other=0.0, eviction_policy=EVICT)
+    grad = tl.load(grad_normed + at, mask, other=0.0, eviction_policy=EVICT).to(tl.float32)
+    h = tl.load(normed + at, mask, other=0.0, eviction_policy=EVICT).to(tl.float32)
     rstd = tl.load(moments + 2 * rows + 1, rows < count, other=0.0)
     total += rstd * (grad - (tl.sum(grad, 1, keep_dims=True) + h * tl.sum(grad * h, 1, keep_dims=True)) / W)
     if K > 0:
@@ -94,12 +102,12 @@ def _backward(
         total = tl.where(prompt < 0, total, 0.0)
     if grad_drift is not None:
         total += pooled.to(tl.float32)
-    tl.store(grad_stream + at, total, mask)
+    tl.store(grad_stream + at, total, mask, eviction_policy=EVICT)
     if grad_branch is not None:
         tl.store(grad_branch + at, total, mask)
 
 
-TUNED = {"ROWS": 1, "num_warps": 4}
+TUNED = {"ROWS": 1, "num_warps": 4, "REVERSE": False, "EVICT": ""}
 
 
 def _if_filled(tensor: Tensor) -> Tensor | None:
@@ -130,7 +138,7 @@ def forward_op(
     _, tokens, width = stream.shape
     count, replaced = batch * tokens, 0 if prompts is None else prompts.shape[1]
     inputs = (None if tensor is None else tensor.contiguous() for tensor in (stream, branch, prompts))
-    _forward[(triton.cdiv(count, TUNED["ROWS"]),)](
+    _add_norm_forward[(triton.cdiv(count, TUNED["ROWS"]),)](
         *inputs, *map(_if_filled, outputs), count, stream.shape[0] * tokens - count,
         0 if prompts is None else (len(prompts) - 1) * replaced, eps,
         N=tokens if replaced else 0, K=replaced, W=width, HALVES=halves, **TUNED,
@@ -159,7 +167,7 @@ def backward_op(
     outputs = _backward_outputs(grad_out, grad_normed, grad_drift, normed, moments, replaced, to_branch)
     batch, tokens, width = normed.shape
     grads = (None if grad is None else grad.contiguous() for grad in (grad_out, grad_normed, grad_drift))
-    _backward[(triton.cdiv(batch * tokens, TUNED["ROWS"]),)](
+    _add_norm_backward[(triton.cdiv(batch * tokens, TUNED["ROWS"]),)](
         *grads, normed, moments, *map(_if_filled, outputs), batch * tokens,
         N=tokens if replaced else 0, K=replaced, W=width, **TUNED,
     )  # fmt: skip

@@ -109,17 +109,16 @@ def _crop(
         tl.store(out + ((image * 3 + c) * SIZE + rows) * SIZE + cols, value, (rows < SIZE) & (cols < SIZE))
 
 
-TUNED = {"ROWS": 16, "COLS": 32, "num_warps": 4}
-
-
 def launch(
     pixels: Tensor, crops: Tensor, mean: list[float], std: list[float], size: int, bicubic: bool, dtype: torch.dtype
 ) -> Tensor:
     out = pixels.new_empty(len(crops), 3, size, size, dtype=dtype)
     scales = tuple(1 / (255 * s) for s in std)
     shifts = tuple(-m / s for m, s in zip(mean, std, strict=True))
-    grid = (len(crops), triton.cdiv(size, TUNED["ROWS"]), triton.cdiv(size, TUNED["COLS"]))
-    _crop[grid](pixels, crops, out, crops.stride(0), scales, shifts, SIZE=size, BICUBIC=bicubic, **TUNED)
+    grid = (len(crops), triton.cdiv(size, 4), triton.cdiv(size, 32))
+    _crop[grid](
+        pixels, crops, out, crops.stride(0), scales, shifts, SIZE=size, BICUBIC=bicubic, ROWS=4, COLS=32, num_warps=1
+    )
     return out
 
 

@@ -19,7 +19,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from nacre_kernels.dispatch import INTERPRETED, dot, is_hopper, uses_triton
 from nacre_kernels.pair import Pair, attach, needs_grad, unstack
 
-ALIGNMENT = 64  # the widest strip: none holds both GELU units and an adapter's
+ALIGNMENT = 128  # a tile holds GELU units or an adapter's, never both
 _HARDWARE_TANH = tl.constexpr(not INTERPRETED)
 
 
@@ -59,76 +59,110 @@ def _halves(tile):
 
 
 @triton.jit
-def _product(x, weight, tile, W: tl.constexpr, H: tl.constexpr, STRIP: tl.constexpr):
-    """One tile of x·weightᵀ, with its first row and column. Neighbouring tiles share rows of x.
+def _product(x, weight, row, col, W: tl.constexpr, STRIP: tl.constexpr):
+    """The tile of x·weightᵀ at (row, col), in strips of STRIP columns.
 
-    The tile comes in strips of STRIP columns: finishing one strip at a time keeps the registers few enough for two
-    programs to share a multiprocessor, so that one multiplies while the other finishes.
+    Finishing one strip at a time keeps the registers few enough for two programs to share a multiprocessor, so that
+    one multiplies while the other finishes.
     """
     tall: tl.constexpr = x.block_shape[0]
     wide: tl.constexpr = weight.block_shape[0]
-    row, col = tile // tl.cdiv(H, wide) * tall, tile % tl.cdiv(H, wide) * wide
+    deep: tl.constexpr = x.block_shape[1]
     total = tl.zeros([tall, wide], tl.float32)
-    for k in range(0, W, x.block_shape[1]):
+    for k in range(0, W, deep):
         total = dot(x.load([row, k]), weight.load([col, k]).T, total)
     if wide == STRIP:
-        return (total,), row, col
+        return (total,)
     elif wide == 2 * STRIP:
-        return _halves(total), row, col
+        return _halves(total)
     else:
         left, right = _halves(total)
-        return _halves(left) + _halves(right), row, col
+        return _halves(left) + _halves(right)
 
 
 @triton.jit
-def _finish(z, row, col, bias, hidden, slope, moments, sums, count, H: tl.constexpr, ADAPTER: tl.constexpr):
-    cols = col + tl.arange(0, z.shape[1])[None, :]
-    shift = tl.load(bias + cols, cols < H, other=0.0).to(tl.float32)
-    if ADAPTER > 0 and col >= H - ADAPTER:
-        rows = row + tl.arange(0, z.shape[0])[:, None]
-        mean = tl.load(moments + 2 * rows, rows < count, other=0.0)
-        std = 1 / tl.load(moments + 2 * rows + 1, rows < count, other=1.0)
-        totals = tl.load(sums + cols - (H - ADAPTER), cols < H, other=0.0)
-        hidden.store([row, col], tl.maximum(z * std + mean * totals + shift, 0.0).to(hidden.dtype))
-    else:
-        value, derivative = _gelu(z + shift, hidden.dtype == tl.float32)
-        hidden.store([row, col], value.to(hidden.dtype))
+def _hidden_tile(x, up, bias, hidden, slope, row, col, W: tl.constexpr, H: tl.constexpr):
+    strip: tl.constexpr = hidden.block_shape[1]
+    strips = _product(x, up, row, col, W, strip)
+    for i in tl.static_range(len(strips)):
+        cols = col + i * strip + tl.arange(0, strip)[None, :]
+        value, derivative = _gelu(strips[i] + tl.load(bias + cols, cols < H, other=0.0), x.dtype == tl.float32)
+        hidden.store([row, col + i * strip], value.to(x.dtype))
         if slope is not None:  # past its last row, which is the new half's, a descriptor stores nothing
-            slope.store([row, col], derivative.to(hidden.dtype))
+            slope.store([row, col + i * strip], derivative.to(x.dtype))
 
 
 @triton.jit(do_not_specialize=["count", "kept"])
-def _forward(
-    x, up, bias, hidden, slope, moments, sums, count, kept, W: tl.constexpr, H: tl.constexpr, ADAPTER: tl.constexpr,
-    PERSIST: tl.constexpr,
+def _mlp_forward(
+    x, up, bias, hidden, slope, adapter, moments, sums, count, kept,
+    W: tl.constexpr, H: tl.constexpr, ADAPTER: tl.constexpr, REVERSE: tl.constexpr,
 ):  # fmt: skip
-    strip: tl.constexpr = hidden.block_shape[1]
-    if PERSIST > 0:
-        for tile in tl.range(tl.program_id(0), tl.cdiv(count, x.block_shape[0]) * tl.cdiv(H, up.block_shape[0]), tl.num_programs(0), flatten=True):
-            strips, row, col = _product(x, up, tile, W, H, strip)
+    """Each program takes every n-th tile: first those that need the derivative, then the rest, then the adapter's."""
+    tall: tl.constexpr = x.block_shape[0]
+    wide: tl.constexpr = up.block_shape[0]
+    across: tl.constexpr = (H + wide - 1) // wide
+    start, step, end = tl.program_id(0), tl.num_programs(0), tl.cdiv(count, tall) * across
+    if slope is not None:
+        middle = tl.cdiv(kept, tall) * across
+        for tile in tl.range(start, middle, step, flatten=True):
+            _hidden_tile(x, up, bias, hidden, slope, tile // across * tall, tile % across * wide, W, H)
+        start += (middle - start + step - 1) // step * step
+    for tile in tl.range(start, end, step, flatten=True):
+        _hidden_tile(x, up, bias, hidden, None, tile // across * tall, tile % across * wide, W, H)
+    if ADAPTER > 0:
+        strip: tl.constexpr = hidden.block_shape[1]
+        start += (end - start + step - 1) // step * step - end
+        for row in range(start * tall, count, step * tall):
+            rows = row + tl.arange(0, tall)[:, None]
+            mean = tl.load(moments + 2 * rows, rows < count, other=0.0)
+            std = 1 / tl.load(moments + 2 * rows + 1, rows < count, other=1.0)
+            strips = _product(x, adapter, row, H, W, strip)
             for i in tl.static_range(len(strips)):
-                _finish(strips[i], row, col + i * strip, bias, hidden, slope, moments, sums, count, H, ADAPTER)
-    else:
-        strips, row, col = _product(x, up, tl.program_id(0), W, H, strip)
-        if PERSIST < 0 or (slope is not None and row < kept):
-            for i in tl.static_range(len(strips)):
-                _finish(strips[i], row, col + i * strip, bias, hidden, slope, moments, sums, count, H, ADAPTER)
-        else:
-            for i in tl.static_range(len(strips)):
-                _finish(strips[i], row, col + i * strip, bias, hidden, None, moments, sums, count, H, ADAPTER)
+                units = i * strip + tl.arange(0, strip)[None, :]
+                z = strips[i] * std + mean * tl.load(sums + units) + tl.load(bias + H + units)
+                hidden.store([row, H + i * strip], tl.maximum(z, 0.0).to(x.dtype))
 
 
-@triton.jit
-def _backward(grad, down, slope, grad_z, count, W: tl.constexpr, H: tl.constexpr, PERSIST: tl.constexpr):
+@triton.jit(do_not_specialize=["count"])
+def _mlp_backward(grad, down, slope, grad_z, count, W: tl.constexpr, H: tl.constexpr, MODE: tl.constexpr, slopes):
+    tall: tl.constexpr = grad.block_shape[0]
+    wide: tl.constexpr = down.block_shape[0]
     strip: tl.constexpr = slope.block_shape[1]
-    if PERSIST > 0:
-        for tile in tl.range(tl.program_id(0), tl.cdiv(count, grad.block_shape[0]) * tl.cdiv(H, down.block_shape[0]), tl.num_programs(0), flatten=True):
-            strips, row, col = _product(grad, down, tile, W, H, strip)
-            for i in tl.static_range(len(strips)):
-                grad_z.store([row, col + i * strip], (strips[i] * slope.load([row, col + i * strip])).to(grad.dtype))
-    else:
-        strips, row, col = _product(grad, down, tl.program_id(0), W, H, strip)
+    across: tl.constexpr = (H + wide - 1) // wide
+    for tile in tl.range(tl.program_id(0), tl.cdiv(count, tall) * across, tl.num_programs(0), flatten=True):
+        row, col = tile // across * tall, tile % across * wide
+        if MODE == 1:
+            rows = tl.minimum(row + tl.arange(0, tall)[:, None], count - 1).to(tl.int64)
+            lines = slopes + rows * H + tl.minimum(col + 64 * tl.arange(0, wide // 64)[None, :], H - 1)
+            tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
+        strips = _product(grad, down, row, col, W, strip)
         for i in tl.static_range(len(strips)):
+            grad_z.store([row, col + i * strip], (strips[i] * slope.load([row, col + i * strip])).to(grad.dtype))
+
+
+@triton.jit(do_not_specialize=["count"])
+def _mlp_backward2(grad, down, slope, grad_z, count, W: tl.constexpr, H: tl.constexpr, MODE: tl.constexpr, slopes):
+    tall: tl.constexpr = grad.block_shape[0]
+    wide: tl.constexpr = down.block_shape[0]
+    strip: tl.constexpr = slope.block_shape[1]
+    across: tl.constexpr = (H + wide - 1) // wide
+    tile = tl.program_id(0)
+    row, col = tile // across * tall, tile % across * wide
+    if MODE == 2:
+        rows = tl.minimum(row + tl.arange(0, tall)[:, None], count - 1).to(tl.int64)
+        lines = slopes + rows * H + tl.minimum(col + 64 * tl.arange(0, wide // 64)[None, :], H - 1)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
+    if MODE == 3:
+        rows = tl.minimum(row + tl.arange(0, tall)[:, None], count - 1).to(tl.int64)
+        factors = ()
+        for i in tl.static_range(wide // strip):
+            cols = col + i * strip + tl.arange(0, strip)[None, :]
+            factors += (tl.load(slopes + rows * H + cols, cols < H),)
+    strips = _product(grad, down, row, col, W, strip)
+    for i in tl.static_range(len(strips)):
+        if MODE == 3:
+            grad_z.store([row, col + i * strip], strips[i].to(grad.dtype) * factors[i])
+        else:
             grad_z.store([row, col + i * strip], (strips[i] * slope.load([row, col + i * strip])).to(grad.dtype))
 
 
@@ -141,6 +175,7 @@ class _Tiles(NamedTuple):
     stages: int
     persist: int = 0
     registers: int | None = None
+    mode: int = 0
 
     def describe(self, x: Tensor, weight: Tensor, *outputs: Tensor) -> list[TensorDescriptor | None]:
         blocks = [[self.rows, self.depth], [self.cols, self.depth]] + [[self.rows, self.strip]] * len(outputs)
@@ -150,18 +185,25 @@ class _Tiles(NamedTuple):
         ]
 
     def grid(self, out: Tensor) -> tuple[int]:
-        return (132 * max(0,self.persist) or triton.cdiv(out.shape[0] * out.shape[1], self.rows) * triton.cdiv(out.shape[2], self.cols),)
+        return (
+            132 * max(0, self.persist)
+            or triton.cdiv(out.shape[0] * out.shape[1], self.rows) * triton.cdiv(out.shape[2], self.cols),
+        )
 
 
-TUNED = [_Tiles(128, 128, 64, 64, 8, 3)]
+TUNED = {
+    "f": _Tiles(128, 128, 64, 32, 4, 3, 2),
+    "k": _Tiles(128, 128, 64, 32, 4, 3, 2),
+    "b": _Tiles(128, 128, 64, 64, 4, 3, 0, None, 4),
+}
 
 
-def _tiles(x: Tensor) -> _Tiles:
+def _tiles(x: Tensor, kind) -> _Tiles:
     if x.dtype == torch.float32:
         return _Tiles(64, 64, 16, 32, 8, 2)
     if x.shape[0] * x.shape[1] <= 512 or not is_hopper():
         return _Tiles(64, 64, 32, 32, 4, 4)
-    return TUNED[0]
+    return TUNED[kind]
 
 
 def _forward_outputs(
@@ -176,11 +218,13 @@ def forward_op(
 ) -> tuple[Tensor, Tensor]:
     """Returns the hidden units, and GELU's derivative for the first `keep` images."""
     hidden, slope = _forward_outputs(x, up, bias, moments, sums, keep)
-    tiles, (batch, tokens, width) = _tiles(x), x.shape
+    tiles, (batch, tokens, width) = _tiles(x, "k" if keep else "f"), x.shape
     source, weight, *outputs = tiles.describe(x, up, hidden, slope)
-    _forward[tiles.grid(hidden)](
-        source, weight, bias, *outputs, moments, sums, batch * tokens, keep * tokens,
-        W=width, H=len(up), ADAPTER=0 if sums is None else len(sums), PERSIST=tiles.persist, maxnreg=tiles.registers, num_warps=tiles.warps, num_stages=tiles.stages,
+    adapter = 0 if sums is None else len(sums)
+    _mlp_forward[tiles.grid(hidden)](
+        source, weight, bias, *outputs, TensorDescriptor.from_tensor(up, [adapter, tiles.depth]) if adapter else None,
+        moments, sums, batch * tokens, keep * tokens,
+        W=width, H=len(up) - adapter, ADAPTER=adapter, REVERSE=False, maxnreg=tiles.registers, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return hidden, slope
 
@@ -188,10 +232,10 @@ def forward_op(
 @torch.library.custom_op("nacre::mlp_hidden_backward", mutates_args=())
 def backward_op(grad: Tensor, down: Tensor, slope: Tensor) -> Tensor:
     """Takes the gradient of the MLP's result to that of GELU's input."""
-    grad_z, tiles = torch.empty_like(slope), _tiles(grad)
-    _backward[tiles.grid(grad_z)](
+    grad_z, tiles = torch.empty_like(slope), _tiles(grad, "b")
+    (_mlp_backward2 if tiles.mode > 1 else _mlp_backward)[tiles.grid(grad_z)](
         *tiles.describe(grad, down, slope, grad_z), grad.shape[0]*grad.shape[1],
-        W=grad.shape[2], H=len(down), PERSIST=tiles.persist, maxnreg=tiles.registers, num_warps=tiles.warps, num_stages=tiles.stages,
+        W=grad.shape[2], H=len(down), MODE=tiles.mode, slopes=slope, maxnreg=tiles.registers, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return grad_z
 

@@ -54,7 +54,7 @@ def _place(N: tl.constexpr, W: tl.constexpr):
 
 
 @triton.jit
-def _forward(
+def _opg_forward(
     drifts, columns, loss, block_sum, row_sums, block, dim, patch, point, N: tl.constexpr, W: tl.constexpr
 ):  # fmt: skip
     row, cols, at, mask = _place(N, W)
@@ -78,7 +78,7 @@ def _forward(
 
 
 @triton.jit
-def _backward(
+def _opg_backward(
     grad_loss, drifts, columns, block_sum, row_sums, grads, block, dim, patch, point, N: tl.constexpr, W: tl.constexpr
 ):  # fmt: skip
     row, cols, at, mask = _place(N, W)
@@ -91,9 +91,6 @@ def _backward(
         if drifts is not None:
             grad += point * tl.load(drifts[n] + at, mask).to(tl.float32)
         tl.store(grads[n] + at, scale * grad, mask)
-
-
-TUNED = {"num_warps": 4}
 
 
 def _forward_outputs(drifts: list[Tensor], weights: list[float]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -110,9 +107,9 @@ def forward_op(drifts: list[Tensor], weights: list[float]) -> tuple[Tensor, Tens
     batch, tokens, width = block_sum.shape
     for n in range(columns.shape[1]):
         columns[:, n] = drifts[n].sum(1, dtype=torch.float32)
-    _forward[(batch * tokens,)](
+    _opg_forward[(batch * tokens,)](
         tuple(drift.contiguous() for drift in drifts), columns if columns.numel() else None,
-        loss, block_sum, row_sums, *weights, N=tokens, W=width, **TUNED,
+        loss, block_sum, row_sums, *weights, N=tokens, W=width, num_warps=2,
     )  # fmt: skip
     return loss.sum(1), block_sum, row_sums, columns
 
@@ -137,9 +134,9 @@ def backward_op(
 ) -> list[Tensor]:  # fmt: skip
     grads = _backward_outputs(grad, drifts, block_sum, row_sums, columns, weights, dtype)
     batch, tokens, width = block_sum.shape
-    _backward[(batch * tokens,)](
+    _opg_backward[(batch * tokens,)](
         grad.contiguous(), tuple(drift.contiguous() for drift in drifts) or None, columns if columns.numel() else None,
-        block_sum, row_sums, tuple(grads), *weights, N=tokens, W=width, **TUNED,
+        block_sum, row_sums, tuple(grads), *weights, N=tokens, W=width, num_warps=2,
     )  # fmt: skip
     return grads
 

@@ -56,4 +56,9 @@ def test_a_32_pixel_image_scaled_up(kernel, training):
 @both
 @pytest.mark.parametrize("training", [False, True])
 def test_a_4000_pixel_photo_scaled_down(kernel, training):
-    check(kernel, [(300, 4000)] if DEVICE == "cpu" and kernel else [(3000, 4000)], 28 if kernel and DEVICE == "cpu" else 224, training)
+    check(
+        kernel,
+        [(300, 4000)] if DEVICE == "cpu" and kernel else [(3000, 4000)],
+        28 if kernel and DEVICE == "cpu" else 224,
+        training,
+    )

@@ -42,7 +42,7 @@ def test_gelu_is_accurate_over_the_whole_range():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("tokens", "hidden"), [(9, 128), (9, 192), (300, 256)])
+@pytest.mark.parametrize(("tokens", "hidden"), [(9, 128), (70, 384), (300, 256)])
 def test_an_adapter_rides_along(dtype, tokens, hidden):
     weights, stream = make(32, hidden + 64, dtype), random(2, tokens, 32) * 3 + 1
     state = add_norm(Pair(stream), None, 1e-6, dtype)

@@ -102,7 +102,7 @@ def test_a_prefix_of_the_wrong_shape_is_refused():
 @pytest.mark.parametrize("paired", [False, True])
 def test_opcheck(paired):
     qkv, prefix = random(2, 9, 96, grad=True), random(1, 4, 64, grad=True)
-    rows = [torch.cat([half.detach()] * 2) if paired else None for half in (qkv, prefix)]
-    torch.library.opcheck(forward_op, (qkv, prefix, *rows, 1, 9, paired))
-    out, _, _, lse = (t.detach() for t in forward_op(qkv, prefix, *rows, 1, 9, paired))
+    old = [random(*half.shape) if paired else None for half in (qkv, prefix)]
+    torch.library.opcheck(forward_op, (qkv, prefix, *old, 1, 9))
+    out, _, lse = (t.detach() for t in forward_op(qkv, prefix, *old, 1, 9))
     torch.library.opcheck(backward_op, (random(2, 9, 32), qkv.detach(), prefix.detach(), out, lse, True))

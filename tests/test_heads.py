@@ -1,0 +1,85 @@
+"""The classifiers against scikit-learn and NumPy."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.linear_model import Ridge as SklearnRidge
+
+from engine.heads.prototypes import Prototypes
+from engine.heads.ridge import Ridge
+
+
+def blobs(classes, each, seed):
+    generator = torch.Generator().manual_seed(seed)
+    labels = torch.arange(classes).repeat_interleave(each)
+    centres = torch.randn(classes, 12, generator=generator)
+    return centres[labels] + torch.randn(len(labels), 12, generator=generator), labels
+
+
+def teach(head, features, labels, batch=7):
+    head.learn(zip(features.split(batch), labels.split(batch), strict=True), int(labels.max()) + 1, len(labels))
+
+
+def solve(h, y, penalty):
+    return SklearnRidge(penalty, fit_intercept=False, solver="cholesky").fit(h, y).coef_.reshape(y.shape[1], -1)
+
+
+tasks = st.lists(st.tuples(st.integers(1, 4), st.integers(2, 20)), min_size=1, max_size=3)
+
+
+@given(tasks, st.sampled_from([30, 128, 300]), st.integers(1, 50))
+def test_ridge_by_tasks_equals_ridge_on_everything(tasks, columns, batch):
+    torch.manual_seed(0)
+    head, seen, labels = Ridge(12, columns), [], []
+    for seed, (classes, each) in enumerate(tasks):
+        features, local = blobs(classes, each, seed)
+        labels.append(local + len(head.rows))
+        seen.append(features)
+        teach(head, features, local, batch)
+    h = torch.relu(torch.cat(seen) @ head.projection).double().numpy()
+    expected = solve(h, np.eye(len(head.rows))[torch.cat(labels)], head.penalty.item())
+    assert head.penalty >= 0.999e-4 * (h**2).sum(0).mean()
+    assert np.linalg.norm(head.rows.numpy() - expected) < 1e-3 * np.linalg.norm(expected)
+    cosines = h @ expected.T / np.outer(np.linalg.norm(h, axis=1), np.linalg.norm(expected, axis=1))
+    np.testing.assert_allclose(head(torch.cat(seen)), cosines, atol=1e-4)
+
+
+@pytest.mark.parametrize(("each", "columns"), [(20, 200), (900, 150)], ids=["few samples", "more than the columns"])
+def test_the_penalty_is_the_best_on_the_held_out_fifth(each, columns):
+    torch.manual_seed(0)
+    head, (features, labels) = Ridge(12, columns), blobs(3, each, 0)
+    torch.manual_seed(1)
+    held = (torch.randperm(len(labels)) < len(labels) // 5).numpy()
+    torch.manual_seed(1)
+    teach(head, features, labels)
+    h, y = torch.relu(features @ head.projection).double().numpy(), np.eye(3)[labels]
+    errors = {10.0**e: ((h[held] @ solve(h[~held], y[~held], 10.0**e).T - y[held]) ** 2).sum() for e in range(-8, 9)}
+    assert head.penalty == min(errors, key=errors.get) > 1
+
+
+def test_a_one_class_task_keeps_the_penalty():
+    torch.manual_seed(0)
+    head = Ridge(12, 200)
+    teach(head, *blobs(3, 20, 0))
+    before = head.penalty.item()
+    teach(head, *blobs(1, 20, 1))
+    assert head.penalty == before
+
+
+def test_the_gram_matrix_is_stored_as_about_one_triangle():
+    head = Ridge(12, 2000)
+    teach(head, *blobs(2, 2, 0))
+    assert head.gram.numel() < 0.54 * 2000**2
+
+
+@given(tasks, st.integers(1, 50))
+def test_prototypes_are_class_means(tasks, batch):
+    head, means = Prototypes(12), []
+    for seed, (classes, each) in enumerate(tasks):
+        features, labels = blobs(classes, each, seed)
+        teach(head, features, labels, batch)
+        means.append(features.view(classes, each, 12).mean(1))
+    torch.testing.assert_close(head.means, torch.cat(means))
+    torch.testing.assert_close(head(features), torch.cosine_similarity(features[:, None], torch.cat(means), dim=2))
