@@ -2,8 +2,10 @@
 
 import gc
 import math
+import os
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -33,6 +35,13 @@ def contender(request: pytest.FixtureRequest) -> str:
     return request.param
 
 
+@pytest.fixture(scope="session")
+def real_data() -> Path:
+    if "NACRE_TEST_DATA" not in os.environ:
+        pytest.skip("NACRE_TEST_DATA is not set")
+    return Path(os.environ["NACRE_TEST_DATA"])
+
+
 def _reserved() -> int:
     gc.collect()
     if not GPU:
@@ -52,29 +61,32 @@ def measure(benchmark: Any) -> Iterator[Measure]:
     before = _reserved()
 
     def run(
-        row: str, contender: str, call: Callable[[], object], *, flops: float = 0, images: int = 0, memory: bool = False,
-        once: bool = False, rounds: int = 7 if GPU else 3,
+        row: str, contender: str, call: Callable[[], object], *, flops: float = 0, images: int = 0,
+        memory: bool = False, once: bool = False, part: Callable[[], float] | None = None,
     ) -> None:  # fmt: skip
-        """`flops` is the arithmetic that the row cannot avoid. With `once`, the call is timed a single time."""
+        """`flops` is the arithmetic that the row cannot avoid. With `once`, the call is timed a single time.
+
+        `part`, if given, returns the seconds of the part of the call that the row is about.
+        """
 
         def repeat(count: int) -> None:
             for _ in range(count):
                 call()
             synchronize()
 
-        count = 1
+        count, rounds = 1, 3
         if not once and GPU:
             _reserved()
             began = time.perf_counter()
             repeat(2)
             seconds = (time.perf_counter() - began) / 2
-            count, rounds = math.ceil(ROUND_SECONDS / seconds), rounds if seconds < 0.1 else 3
+            count, rounds = math.ceil(ROUND_SECONDS / seconds), 7 if seconds < 0.1 else 3
         benchmark.group = row
         benchmark.extra_info["calls_per_round"] = count
         benchmark.pedantic(repeat, (count,), rounds=1 if once else rounds)
         if benchmark.stats:
             entry = ROWS.setdefault(row, {"flops": flops, "images": images})
-            entry[contender] = {"seconds": benchmark.stats.stats.median / count}
+            entry[contender] = {"seconds": part() if part else benchmark.stats.stats.median / count}
             if memory and GPU:
                 entry[contender]["memory"] = torch.cuda.max_memory_reserved(DEVICE) - before
 

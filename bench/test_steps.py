@@ -1,6 +1,7 @@
 """Training steps and the forward pass, on images that are already on the device."""
 
 import functools
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,9 @@ from bench.stock import Stock
 from engine.backbone.vit import FrozenViT
 from engine.model import Model, method_type
 from engine.runtime.device import DTYPES, Runtime
+from engine.runtime.ranks import LaunchedWorld
 from engine.runtime.step import Stepper
+from engine.runtime.world import World
 from engine.settings import Hardware, PectpSettings, Settings
 
 BACKBONES = {
@@ -50,8 +53,8 @@ class Case:
     def settings(self) -> Settings:
         return Settings(backbone=BACKBONES[self.backbone], image_size=224, **METHODS[self.method])
 
-    def model(self, hardware: Hardware) -> Model:
-        runtime = Runtime.choose(hardware, method_type(self.settings.method).gpu_precision)
+    def model(self, hardware: Hardware, world: World | None = None) -> Model:
+        runtime = Runtime.choose(hardware, method_type(self.settings.method).gpu_precision, world)
         return model_at(0 if self.first else 9, self.settings, runtime)
 
     def stock(self, dtype: torch.dtype, tuned: bool) -> Stock:
@@ -134,7 +137,20 @@ def engine_gradient(stepper: Stepper) -> Tensor:
     names = {parameter: name for name, parameter in stepper.method.named_parameters()}
     optimizer = stepper.optimizer
     by_name = {names[parameter]: piece for parameter, piece in zip(optimizer.parameters, optimizer.pieces, strict=True)}
-    return flat([piece for _, piece in sorted(by_name.items())])
+    gradient = flat([piece for _, piece in sorted(by_name.items())])
+    return gradient / optimizer.scale.item() if stepper.runtime.world.launched else gradient  # else unscaled in place
+
+
+def time_engine(model: Model, batch: RandomBatch, expected: list[Tensor], record: Callable[..., None]) -> None:
+    schedule = model.method.schedule()
+    assert schedule
+    with closing(Stepper(model.method, schedule)) as stepper:
+        step = functools.partial(stepper.step, batch.parts(model.runtime.dtype), schedule.lr)
+        first = step()
+        synchronize()
+        check([first[0], engine_gradient(stepper)], expected, model.runtime.dtype)
+        step()
+        record(step)
 
 
 @pytest.fixture
@@ -147,16 +163,7 @@ def test_step(case: Case, expected: list[Tensor], contender: str, measure: Measu
     batch = RandomBatch.draw(case.batch, 224, DEVICE)
     record = functools.partial(measure, f"Step: {case}", contender, flops=case.flops(), images=case.batch, memory=True)
     if contender == "nacre":
-        model = case.model(Hardware())
-        schedule = model.method.schedule()
-        assert schedule
-        with closing(Stepper(model.method, schedule)) as stepper:
-            step = functools.partial(stepper.step, batch.parts(model.runtime.dtype), schedule.lr)
-            first = step()
-            synchronize()
-            check([first[0], engine_gradient(stepper)], expected, model.runtime.dtype)
-            step()
-            record(step)
+        time_engine(case.model(Hardware()), batch, expected, record)
     else:
         dtype = dtype_of(contender, torch.float32)
         stock = case.stock(dtype, tuned=contender == "stock")
@@ -166,6 +173,19 @@ def test_step(case: Case, expected: list[Tensor], contender: str, measure: Measu
         check([loss, gradient][:compared], expected[:compared], torch.bfloat16 if compared == 1 else dtype)
         plain = functools.partial(stock.step, batch.images, batch.labels)
         record(graphed(plain) if contender == "stock" else plain)
+
+
+@pytest.mark.parametrize("case", marked([Case("PEARL", "ViT-B", 256)], [Case("PEARL", "ViT-Ti", 32)]))
+def test_step_under_deepspeed(case: Case, expected: list[Tensor], measure: Measure, monkeypatch: pytest.MonkeyPatch) -> None:
+    """One rank: the cost of handing the gradient over, and of DeepSpeed's reduction and step."""
+    launcher = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, "LOCAL_WORLD_SIZE": 1, "MASTER_PORT": 0}
+    for name, value in (launcher | {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}).items():
+        monkeypatch.setenv(name, str(value))
+    world = LaunchedWorld(GPU)
+    world.configure(None, case.batch, 1)
+    record = functools.partial(measure, f"Step under DeepSpeed: {case}", "nacre", flops=case.flops(), images=case.batch)
+    time_engine(case.model(Hardware(), world), RandomBatch.draw(case.batch, 224, DEVICE), expected, record)
+    torch.distributed.destroy_process_group()
 
 
 FORWARDS = marked(

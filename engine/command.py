@@ -34,6 +34,8 @@ class TrainCommand:
     """With --from: shards whose test images cover the classes learnt earlier."""
     checkpoint_seconds: float = 300.0
     """The time between checkpoints within a task."""
+    deepspeed_config: Path | None = None
+    """Under torchrun or deepspeed: your own DeepSpeed JSON. Default: ZeRO 0."""
     settings: Annotated[Settings, tyro.conf.arg(name="")] = Settings()
     hardware: Annotated[Hardware, tyro.conf.arg(name="")] = Hardware()
 

@@ -6,7 +6,6 @@ The digits are the test part of UCI's Optical Recognition of Handwritten Digits 
 import tempfile
 from pathlib import Path
 
-from data_shards.index import ShardSet
 from engine.command import TrainCommand
 from engine.settings import Settings
 
@@ -18,9 +17,9 @@ DEFAULTS = TrainCommand(
 )
 
 
-def demo_shards() -> ShardSet:
+def pack_digits() -> None:
     if SHARDS.exists():
-        return ShardSet.open(SHARDS)
+        return
     from PIL import Image
     from sklearn.datasets import load_digits
 
@@ -34,4 +33,4 @@ def demo_shards() -> ShardSet:
                 folder.mkdir(parents=True)
                 for n, image in enumerate(digits.images[digits.target == digit][chosen]):
                     Image.fromarray((255 - image * 255 / 16).astype("uint8")).save(folder / f"{n:03}.png")
-        return pack(Path(root), SHARDS, progress=False)
+        pack(Path(root), SHARDS, progress=False)

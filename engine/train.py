@@ -1,13 +1,18 @@
-"""`python -m engine.train`. PyTorch is imported only once the flags and the shards have been found sound."""
+"""`python -m engine.train`. PyTorch is imported only once the flags have been found sound."""
 
+import os
+import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from data_shards import cli
 from data_shards.index import ShardSet
 from engine import demo
 from engine.command import TrainCommand
 from engine.errors import NacreError
+
+if TYPE_CHECKING:
+    from engine.runtime.world import World
 
 
 def defaults_for(command: TrainCommand) -> TrainCommand | None:
@@ -19,17 +24,41 @@ def defaults_for(command: TrainCommand) -> TrainCommand | None:
     return None if command.shards else demo.DEFAULTS
 
 
-def train(command: TrainCommand) -> dict[str, Any]:
-    """Runs or resumes the command, and returns the contents of its results.json."""
-    shards = ShardSet.open(command.shards) if command.shards else demo.demo_shards()
-    from engine.run import Run
-    from engine.runtime.world import World
+def join_world(command: TrainCommand) -> "World":
+    if "LOCAL_RANK" not in os.environ:
+        from engine.runtime.world import World
 
-    return Run(command, shards, World())()
+        return World()
+    import torch
+
+    from engine.runtime.ranks import LaunchedWorld
+
+    return LaunchedWorld(gpu=command.hardware.device != "cpu" and torch.cuda.is_available())
+
+
+def train(command: TrainCommand, world: "World") -> dict[str, Any]:
+    """Runs or resumes the command, and returns the contents of its results.json."""
+    world.configure(command.deepspeed_config, command.settings.batch_size, command.hardware.accumulate)
+    if command.shards is None:
+        if world.rank == 0:
+            demo.pack_digits()
+        world.collect(None)
+    shards = ShardSet.open(command.shards or demo.SHARDS)
+    from engine.run import Run
+
+    return Run(command, shards, world)()
+
+
+def _run(command: TrainCommand) -> None:
+    world = join_world(command)
+    with world.guard():
+        train(command, world)
 
 
 def main(args: Sequence[str] | None = None) -> None:
-    cli.run(TrainCommand, train, prog="python -m engine.train", errors=(NacreError,), args=args, defaults=defaults_for)
+    # The deepspeed launcher adds this flag; the environment says the same.
+    args = [arg for arg in (sys.argv[1:] if args is None else args) if not arg.startswith("--local_rank=")]
+    cli.run(TrainCommand, _run, prog="python -m engine.train", errors=(NacreError,), args=args, defaults=defaults_for)
 
 
 if __name__ == "__main__":

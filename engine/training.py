@@ -72,12 +72,15 @@ def train_task(
     total = per_epoch * schedule.epochs
     learnt = {k: v for k, v in method.state_dict(keep_vars=True).items() if not k.startswith("classifier.")}
 
+    saved = supervisor.resume(number)
+    if saved:  # before the optimiser is built, as ZeRO keeps its own copy of the parameters
+        for name, tensor in learnt.items():
+            tensor.detach().copy_(saved[f"method.{name}"])
+
     with closing(Stepper(method, schedule)) as stepper:
         log = StepLog(stepper.columns)
-        if saved := supervisor.resume(number):
+        if saved:
             log.extend(saved["log"])
-            for name, tensor in learnt.items():
-                tensor.detach().copy_(saved[f"method.{name}"])
             if len(log) < total:
                 stepper.optimizer.restore({k.removeprefix("optimizer."): v for k, v in saved.items()})
             runtime.synchronize()

@@ -49,7 +49,7 @@ def launch_attention(dtype: torch.dtype) -> Iterator[str]:
     cases += [(257, 20, 64, 257, ""), (577, 5, 64, 577, ""), (197, 5, 32, 197, ""), (197, 5, 128, 197, "")]
     for tokens, length, head, queries, paired in cases:
         qkv = torch.empty(2, tokens, 36 * head, dtype=dtype)
-        prefix = torch.empty(1, length, 24 * head) if length else None
+        prefix = torch.empty(1, length, 24 * head, dtype=dtype) if length else None
         old = qkv if paired == "qkv" else None, prefix if paired else None
         out, _, lse = prefix_attention.forward_op(qkv, prefix, *old, 12, queries)
         prefix_attention.backward_op(out, qkv, prefix, out, lse, paired != "prefix")

@@ -105,6 +105,8 @@ def _find_device(name: str, world: World) -> torch.device:
     kind, colon, number = name.partition(":")
     if kind != "cuda" or (colon and not number.isdecimal()):
         raise NacreError(f"unknown --device {name!r}; use cpu, cuda or cuda:N")
+    if number and world.local_size > 1:
+        raise NacreError(f"--device {name} would put every rank on one GPU; use --device cuda")
     index = int(number) if number else world.local_rank
     if index >= torch.cuda.device_count():
         raise NacreError(f"--device cuda:{index} is not there: PyTorch sees {torch.cuda.device_count()} GPU(s)")

@@ -69,8 +69,8 @@ class Optimizer:
 
     def collect(self, part: int) -> None:
         if self.parts > 1:
-            _accumulate(self.flat.grad, self.part_grad, part)
-            _accumulate(self.report, self.part_report, part)
+            add_part(self.flat.grad, self.part_grad, part)
+            add_part(self.report, self.part_report, part)
 
     def apply(self) -> Tensor:
         """Returns the whole batch's loss, its feedback signal, and the sum of its parts' gradient norms."""
@@ -90,12 +90,19 @@ class Optimizer:
             self.scale.mul_(1 + grow - self.skip / 2)
             self.clean_steps.remainder_(GROWTH_INTERVAL)
 
+    def _moments(self) -> dict[str, Tensor]:
+        """Under ZeRO 1 and 2, this rank's slice of each."""
+        return self.inner.state[self.inner.param_groups[0]["params"][0]]
+
+    def _held(self) -> dict[str, Tensor]:
+        return {"scale": self.scale, "clean_steps": self.clean_steps, **self._moments()}
+
     def state(self) -> dict[str, Tensor]:
         """What a resumed task needs besides the parameters; the same whatever the number of ranks."""
-        return {"scale": self.scale, "clean_steps": self.clean_steps, **self.inner.state[self.flat]}
+        return self._held()
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        for name, tensor in self.state().items():
+        for name, tensor in self._held().items():
             tensor.copy_(state[name])
 
     def close(self) -> None:
@@ -104,6 +111,6 @@ class Optimizer:
             parameter.data = parameter.data.clone()
 
 
-def _accumulate(total: Tensor | None, value: Tensor, part: int) -> None:
+def add_part(total: Tensor | None, value: Tensor, part: int) -> None:
     assert total is not None
     (total.add_ if part else total.copy_)(value)

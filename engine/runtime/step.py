@@ -49,7 +49,8 @@ class Stepper:
     @property
     def columns(self) -> list[str]:
         """The names of the values that `step` returns."""
-        return ["loss", "gradient_norm", "loss_scale", *self.method.gauges(self.optimizer.skip)]
+        norm = "gradient_norm" if self.optimizer.parts * self.runtime.world.size == 1 else "gradient_norm_bound"
+        return ["loss", norm, "loss_scale", *self.method.gauges(self.optimizer.skip)]
 
     def step(self, parts: Iterator[tuple[Tensor, Tensor]], lr: float) -> Tensor:
         """Draws one step's (images, packed targets) from `parts`. The result is ready on the stream `main`."""

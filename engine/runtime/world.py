@@ -1,10 +1,15 @@
 """The processes of a run. This class is the lone process; `ranks.LaunchedWorld` is the same under a launcher."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from engine.errors import NacreError
 
 if TYPE_CHECKING:
     from engine.runtime.optimizer import Optimizer
@@ -16,6 +21,11 @@ class World:
     launched = False
     rank, size = 0, 1
     local_rank, local_size = 0, 1
+
+    def configure(self, deepspeed_config: Path | None, batch_size: int | None, accumulate: int) -> None:
+        """Readies the distributed engine for a run with these flags."""
+        if deepspeed_config:
+            raise NacreError("--deepspeed-config needs a launcher: deepspeed --module engine.train, or torchrun")
 
     def collect(self, value: Value) -> list[Value]:
         """Every rank's small host value, in rank order. All ranks wait for each other here."""
@@ -29,10 +39,14 @@ class World:
         """`size` bytes that all the ranks on this node see."""
         return torch.empty(size, dtype=torch.uint8)
 
-    def optimizer_type(self) -> type["Optimizer"]:
+    def optimizer_type(self) -> Callable[..., "Optimizer"]:
         from engine.runtime.optimizer import Optimizer
 
         return Optimizer
+
+    def guard(self) -> AbstractContextManager[None]:
+        """The context for all the work: when one rank fails in it, they all end."""
+        return nullcontext()
 
     def share(self, batch: np.ndarray, size: int, part: int = 0, parts: int = 1) -> np.ndarray:
         """The given part of this rank's slice of a global batch, where a full part has `size` entries."""

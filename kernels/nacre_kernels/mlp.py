@@ -95,7 +95,7 @@ def _hidden_tile(x, up, bias, hidden, slope, row, col, W: tl.constexpr, H: tl.co
 @triton.jit(do_not_specialize=["count", "kept"])
 def _mlp_forward(
     x, up, bias, hidden, slope, adapter, moments, sums, count, kept,
-    W: tl.constexpr, H: tl.constexpr, ADAPTER: tl.constexpr, REVERSE: tl.constexpr,
+    W: tl.constexpr, H: tl.constexpr, ADAPTER: tl.constexpr,
 ):  # fmt: skip
     """Each program takes every n-th tile: first those that need the derivative, then the rest, then the adapter's."""
     tall: tl.constexpr = x.block_shape[0]
@@ -123,87 +123,41 @@ def _mlp_forward(
                 hidden.store([row, H + i * strip], tl.maximum(z, 0.0).to(x.dtype))
 
 
-@triton.jit(do_not_specialize=["count"])
-def _mlp_backward(grad, down, slope, grad_z, count, W: tl.constexpr, H: tl.constexpr, MODE: tl.constexpr, slopes):
+@triton.jit
+def _mlp_backward(grad, down, slope, grad_z, W: tl.constexpr, H: tl.constexpr):
     tall: tl.constexpr = grad.block_shape[0]
     wide: tl.constexpr = down.block_shape[0]
-    strip: tl.constexpr = slope.block_shape[1]
-    across: tl.constexpr = (H + wide - 1) // wide
-    for tile in tl.range(tl.program_id(0), tl.cdiv(count, tall) * across, tl.num_programs(0), flatten=True):
-        row, col = tile // across * tall, tile % across * wide
-        if MODE == 1:
-            rows = tl.minimum(row + tl.arange(0, tall)[:, None], count - 1).to(tl.int64)
-            lines = slopes + rows * H + tl.minimum(col + 64 * tl.arange(0, wide // 64)[None, :], H - 1)
-            tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
-        strips = _product(grad, down, row, col, W, strip)
-        for i in tl.static_range(len(strips)):
-            grad_z.store([row, col + i * strip], (strips[i] * slope.load([row, col + i * strip])).to(grad.dtype))
+    row, col = tl.program_id(0) // tl.cdiv(H, wide) * tall, tl.program_id(0) % tl.cdiv(H, wide) * wide
+    grad_z.store([row, col], (_product(grad, down, row, col, W, wide)[0] * slope.load([row, col])).to(grad.dtype))
 
 
-@triton.jit(do_not_specialize=["count"])
-def _mlp_backward2(grad, down, slope, grad_z, count, W: tl.constexpr, H: tl.constexpr, MODE: tl.constexpr, slopes):
-    tall: tl.constexpr = grad.block_shape[0]
-    wide: tl.constexpr = down.block_shape[0]
-    strip: tl.constexpr = slope.block_shape[1]
-    across: tl.constexpr = (H + wide - 1) // wide
-    tile = tl.program_id(0)
-    row, col = tile // across * tall, tile % across * wide
-    if MODE == 2:
-        rows = tl.minimum(row + tl.arange(0, tall)[:, None], count - 1).to(tl.int64)
-        lines = slopes + rows * H + tl.minimum(col + 64 * tl.arange(0, wide // 64)[None, :], H - 1)
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
-    if MODE == 3:
-        rows = tl.minimum(row + tl.arange(0, tall)[:, None], count - 1).to(tl.int64)
-        factors = ()
-        for i in tl.static_range(wide // strip):
-            cols = col + i * strip + tl.arange(0, strip)[None, :]
-            factors += (tl.load(slopes + rows * H + cols, cols < H),)
-    strips = _product(grad, down, row, col, W, strip)
-    for i in tl.static_range(len(strips)):
-        if MODE == 3:
-            grad_z.store([row, col + i * strip], strips[i].to(grad.dtype) * factors[i])
-        else:
-            grad_z.store([row, col + i * strip], (strips[i] * slope.load([row, col + i * strip])).to(grad.dtype))
+PERSIST = [2]
 
 
 class _Tiles(NamedTuple):
     rows: int
     cols: int
     depth: int
-    strip: int
     warps: int
     stages: int
-    persist: int = 0
-    registers: int | None = None
-    mode: int = 0
 
-    def describe(self, x: Tensor, weight: Tensor, *outputs: Tensor) -> list[TensorDescriptor | None]:
-        blocks = [[self.rows, self.depth], [self.cols, self.depth]] + [[self.rows, self.strip]] * len(outputs)
+    @staticmethod
+    def choose(x: Tensor) -> "_Tiles":
+        if x.dtype == torch.float32:
+            return _Tiles(64, 64, 16, 8, 2)
+        if x.shape[0] * x.shape[1] <= 512 or not is_hopper():
+            return _Tiles(64, 64, 32, 4, 4)
+        return _Tiles(128, 128, 64, 4, 3)
+
+    def describe(self, x: Tensor, weight: Tensor, *outputs: Tensor, strip: int) -> list[TensorDescriptor | None]:
+        blocks = [[self.rows, self.depth], [self.cols, self.depth]] + [[self.rows, strip]] * len(outputs)
         return [
             TensorDescriptor.from_tensor(tensor.contiguous().flatten(0, -2), block) if tensor.numel() else None
             for tensor, block in zip((x, weight, *outputs), blocks, strict=True)
         ]
 
-    def grid(self, out: Tensor) -> tuple[int]:
-        return (
-            132 * max(0, self.persist)
-            or triton.cdiv(out.shape[0] * out.shape[1], self.rows) * triton.cdiv(out.shape[2], self.cols),
-        )
-
-
-TUNED = {
-    "f": _Tiles(128, 128, 64, 32, 4, 3, 2),
-    "k": _Tiles(128, 128, 64, 32, 4, 3, 2),
-    "b": _Tiles(128, 128, 64, 64, 4, 3, 0, None, 4),
-}
-
-
-def _tiles(x: Tensor, kind) -> _Tiles:
-    if x.dtype == torch.float32:
-        return _Tiles(64, 64, 16, 32, 8, 2)
-    if x.shape[0] * x.shape[1] <= 512 or not is_hopper():
-        return _Tiles(64, 64, 32, 32, 4, 4)
-    return TUNED[kind]
+    def count(self, out: Tensor) -> int:
+        return triton.cdiv(out.shape[0] * out.shape[1], self.rows) * triton.cdiv(out.shape[2], self.cols)
 
 
 def _forward_outputs(
@@ -218,13 +172,15 @@ def forward_op(
 ) -> tuple[Tensor, Tensor]:
     """Returns the hidden units, and GELU's derivative for the first `keep` images."""
     hidden, slope = _forward_outputs(x, up, bias, moments, sums, keep)
-    tiles, (batch, tokens, width) = _tiles(x, "k" if keep else "f"), x.shape
-    source, weight, *outputs = tiles.describe(x, up, hidden, slope)
-    adapter = 0 if sums is None else len(sums)
-    _mlp_forward[tiles.grid(hidden)](
+    tiles, (batch, tokens, width) = _Tiles.choose(x), x.shape
+    source, weight, *outputs = tiles.describe(x, up, hidden, slope, strip=32)
+    adapter, programs = 0 if sums is None else len(sums), tiles.count(hidden)
+    if tiles.rows == 128 and x.is_cuda:  # two stay on each multiprocessor, and load a tile while finishing the last
+        programs = min(programs, PERSIST[0] * torch.cuda.get_device_properties(x.device).multi_processor_count)
+    _mlp_forward[(programs,)](
         source, weight, bias, *outputs, TensorDescriptor.from_tensor(up, [adapter, tiles.depth]) if adapter else None,
         moments, sums, batch * tokens, keep * tokens,
-        W=width, H=len(up) - adapter, ADAPTER=adapter, REVERSE=False, maxnreg=tiles.registers, num_warps=tiles.warps, num_stages=tiles.stages,
+        W=width, H=len(up) - adapter, ADAPTER=adapter, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return hidden, slope
 
@@ -232,10 +188,10 @@ def forward_op(
 @torch.library.custom_op("nacre::mlp_hidden_backward", mutates_args=())
 def backward_op(grad: Tensor, down: Tensor, slope: Tensor) -> Tensor:
     """Takes the gradient of the MLP's result to that of GELU's input."""
-    grad_z, tiles = torch.empty_like(slope), _tiles(grad, "b")
-    (_mlp_backward2 if tiles.mode > 1 else _mlp_backward)[tiles.grid(grad_z)](
-        *tiles.describe(grad, down, slope, grad_z), grad.shape[0]*grad.shape[1],
-        W=grad.shape[2], H=len(down), MODE=tiles.mode, slopes=slope, maxnreg=tiles.registers, num_warps=tiles.warps, num_stages=tiles.stages,
+    grad_z, tiles = torch.empty_like(slope), _Tiles.choose(grad)
+    _mlp_backward[(tiles.count(grad_z),)](
+        *tiles.describe(grad, down, slope, grad_z, strip=tiles.cols),
+        W=grad.shape[2], H=len(down), num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return grad_z
 

@@ -7,14 +7,13 @@
 Both inputs are read in place. Either may have an old half, which gives a prefix per half of the batch.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nacre_kernels.dispatch import dot, is_hopper, uses_triton
 from nacre_kernels.pair import Pair, lift, unstack
@@ -30,45 +29,53 @@ def reference(qkv: Tensor, prefix: Tensor | None, heads: int, queries: int) -> T
 
 
 # In the kernels N is the token count, P the prefix length, Q the query count, H the head count and D the head width.
-# A descriptor sees its tensor as [image, head, row, D]; it reads zeros past the edges, and writes nothing there.
+# A program takes OUTER rows of one image and head, and meets the other side INNER rows at a time, then TAIL at a time.
 # Keys are numbered with the prefix last, so that a ragged end of the tokens and a short prefix share one narrow tile.
 # Softmax works in base 2.
 
 
 @triton.jit
-def _load(tiles, image, head, row):
-    return tiles.load([image, head, row, 0]).reshape(tiles.block_shape[2], tiles.block_shape[3])
-
-
-@triton.jit
-def _store(tiles, image, head, row, values):
-    tiles.store([image, head, row, 0], values.to(tiles.dtype).reshape(1, 1, values.shape[0], values.shape[1]))
-
-
-@triton.jit
-def _place(COUNT: tl.constexpr, ROWS: tl.constexpr, H: tl.constexpr, REVERSE: tl.constexpr):
-    """This program's image and head, and which tile of the COUNT rows it takes."""
-    tiles: tl.constexpr = (COUNT + ROWS - 1) // ROWS
+def _place(COUNT: tl.constexpr, OUTER: tl.constexpr, H: tl.constexpr, REVERSE: tl.constexpr):
+    """This program's image and head, and its rows among COUNT."""
+    tiles: tl.constexpr = (COUNT + OUTER - 1) // OUTER
     program = tl.num_programs(0) - 1 - tl.program_id(0) if REVERSE else tl.program_id(0)
-    return program // tiles // H, program // tiles % H, program % tiles
+    return program // tiles // H, program // tiles % H, program % tiles * OUTER + tl.arange(0, OUTER)
 
 
 @triton.jit
-def _prefix_tile(tail, first, N: tl.constexpr, P: tl.constexpr, H: tl.constexpr, D: tl.constexpr):
-    """Where the keys from `first` on lie in a prefix, and which of them do."""
-    rows = first - N + tl.arange(0, tail.block_shape[2])[:, None]
-    cols = tl.arange(0, tail.block_shape[3])[None, :]
-    return rows * 2 * H * D + cols, (rows >= 0) & (rows < P) & (cols < D)
+def _start(tensor, image, head, ROWS: tl.constexpr, STRIDE: tl.constexpr, D: tl.constexpr):
+    return tensor + image.to(tl.int64) * (ROWS * STRIDE) + head * D
 
 
 @triton.jit
-def _load_tail(tail, prefix, image, head, first, N: tl.constexpr, P: tl.constexpr, H: tl.constexpr, D: tl.constexpr):
-    k, v = _load(tail, image, H + head, first), _load(tail, image, 2 * H + head, first)
+def _tile(start, rows, inside, STRIDE: tl.constexpr, D: tl.constexpr):
+    """Pointers to these rows, and their mask. `inside` is None where all the rows exist."""
+    cols = tl.arange(0, triton.next_power_of_2(D))[None, :]
+    mask = cols < D
+    if inside is not None:
+        mask &= inside[:, None]
+    return start + rows[:, None] * STRIDE + cols, mask
+
+
+@triton.jit
+def _load(start, rows, inside, STRIDE: tl.constexpr, D: tl.constexpr):
+    pointers, mask = _tile(start, rows, inside, STRIDE, D)
+    return tl.load(pointers, mask, other=0.0)
+
+
+@triton.jit
+def _store(start, rows, inside, values, STRIDE: tl.constexpr, D: tl.constexpr):
+    pointers, mask = _tile(start, rows, inside, STRIDE, D)
+    tl.store(pointers, values.to(start.dtype.element_ty), mask)
+
+
+@triton.jit
+def _load_keys(qkv, prefix, rows, N: tl.constexpr, P: tl.constexpr, W: tl.constexpr, D: tl.constexpr):
+    """Keys and values that may run on from the tokens into the prefix."""
+    pointers, mask = _tile(qkv + W, rows, rows < N + P, 3 * W, D)
     if P > 0:
-        at, mask = _prefix_tile(tail, first, N, P, H, D)
-        k += tl.load(prefix + head * D + at, mask, other=0.0).to(k.dtype)
-        v += tl.load(prefix + (H + head) * D + at, mask, other=0.0).to(v.dtype)
-    return k, v, (first + tl.arange(0, k.shape[0]) < N + P)[None, :]
+        pointers = tl.where(rows[:, None] < N, pointers, _tile(prefix, rows - N, None, 2 * W, D)[0])
+    return tl.load(pointers, mask, other=0.0), tl.load(pointers + W, mask, other=0.0)
 
 
 @triton.jit
@@ -82,169 +89,157 @@ def _softmax_step(scores, v, top, mass, total, D: tl.constexpr):
 
 @triton.jit(do_not_specialize=["batch", "group"])
 def _attention_forward(
-    queries, keys, tail, prefix, old_queries, old_keys, old_tail, old_prefix, out, out_rows, lse, batch, group,
-    N: tl.constexpr, P: tl.constexpr, Q: tl.constexpr, H: tl.constexpr, D: tl.constexpr, REVERSE: tl.constexpr,
+    qkv, prefix, old_qkv, old_prefix, out, out_rows, lse, batch, group,
+    N: tl.constexpr, P: tl.constexpr, Q: tl.constexpr, H: tl.constexpr, D: tl.constexpr,
+    OUTER: tl.constexpr, INNER: tl.constexpr, TAIL: tl.constexpr, REVERSE: tl.constexpr,
 ):  # fmt: skip
-    outer: tl.constexpr = queries.block_shape[2]
-    inner: tl.constexpr = keys.block_shape[2]
-    stacked, head, tile = _place(Q, outer, H, REVERSE)
+    W: tl.constexpr = H * D
+    stacked, head, rows = _place(Q, OUTER, H, REVERSE)
     image = stacked
-    if out_rows is not None:  # noqa: SIM102 (one test is made at compile time, the other at run time)
-        if stacked >= batch:
-            image, queries, keys, tail = stacked - batch, old_queries, old_keys, old_tail
-            if P > 0:
-                prefix = old_prefix
-    if P > 0:
-        prefix += image // group * P * 2 * H * D
-
-    q = _load(queries, image, head, tile * outer)
-    top, mass = tl.full([outer], -float("inf"), tl.float32), tl.zeros([outer], tl.float32)
-    total = tl.zeros(q.shape, tl.float32)
-    for first in range(0, N // inner * inner, inner):
-        k, v = _load(keys, image, H + head, first), _load(keys, image, 2 * H + head, first)
-        top, mass, total = _softmax_step(dot(q, k.T), v, top, mass, total, D)
-    narrow: tl.constexpr = tail.block_shape[2]
-    for last in tl.static_range(N // inner * inner, N + P, narrow):
-        last_k, last_v, visible = _load_tail(tail, prefix, image, head, last, N, P, H, D)
-        top, mass, total = _softmax_step(
-            tl.where(visible, dot(q, last_k.T), -float("inf")), last_v, top, mass, total, D
-        )
-    total *= (1 / mass)[:, None]
     if out_rows is not None:
-        _store(out_rows, stacked, head, tile * outer, total)
-    if stacked < batch:
-        _store(out, image, head, tile * outer, total)
-        tl.store(
-            lse + ((image * H + head) * tl.cdiv(Q, outer) + tile) * outer + tl.arange(0, outer), top + tl.log2(mass)
-        )
+        image, qkv = tl.where(stacked < batch, stacked, stacked - batch), tl.where(stacked < batch, qkv, old_qkv)
+        if P > 0:
+            prefix = tl.where(stacked < batch, prefix, old_prefix)
+    qkv = _start(qkv, image, head, N, 3 * W, D)
+    if P > 0:
+        prefix = _start(prefix, image // group, head, P, 2 * W, D)
+
+    q = _load(qkv, rows, rows < Q, 3 * W, D)
+    top, mass = tl.full([OUTER], -float("inf"), tl.float32), tl.zeros([OUTER], tl.float32)
+    total = tl.zeros(q.shape, tl.float32)
+    for start in tl.static_range(N // INNER * INNER, N + P, TAIL):
+        last = start + tl.arange(0, TAIL)
+        last_k, last_v = _load_keys(qkv, prefix, last, N, P, W, D)
+        scores = tl.where(last[None, :] < N + P, dot(q, last_k.T), -float("inf"))
+        top, mass, total = _softmax_step(scores, last_v, top, mass, total, D)
+    for first in range(0, N // INNER * INNER, INNER):
+        keys = first + tl.arange(0, INNER)
+        k, v = _load(qkv + W, keys, None, 3 * W, D), _load(qkv + 2 * W, keys, None, 3 * W, D)
+        top, mass, total = _softmax_step(dot(q, k.T), v, top, mass, total, D)
+
+    total = (total * (1 / mass)[:, None]).to(q.dtype)
+    if out_rows is not None:
+        _store(_start(out_rows, stacked, head, Q, W, D), rows, rows < Q, total, W, D)
+    _store(_start(out, image, head, Q, W, D), rows, (rows < Q) & (stacked < batch), total, W, D)
+    tl.store(lse + (image * H + head) * tl.cdiv(Q, OUTER) * OUTER + rows, top + tl.log2(mass), stacked < batch)
+
+
+@triton.jit
+def _query_step(scores, k, v, grad, lse, delta, total, D: tl.constexpr):
+    p = tl.exp2(scores * (1.4426950408889634 / D**0.5) - lse[:, None])
+    return dot((p * (dot(grad, v.T) - delta[:, None])).to(k.dtype), k, total)
 
 
 @triton.jit(do_not_specialize=["group"])
 def _attention_backward_queries(
-    queries, keys, tail, prefix, out, grad_out, lse, delta, grad_queries, grad_prefix, group,
-    N: tl.constexpr, P: tl.constexpr, Q: tl.constexpr, H: tl.constexpr, D: tl.constexpr, REVERSE: tl.constexpr,
+    qkv, prefix, out, lse, grad_out, delta, grad_qkv, group,
+    N: tl.constexpr, P: tl.constexpr, Q: tl.constexpr, H: tl.constexpr, D: tl.constexpr,
+    OUTER: tl.constexpr, INNER: tl.constexpr, TAIL: tl.constexpr, REVERSE: tl.constexpr,
 ):  # fmt: skip
-    """Writes these queries' share of the prefix's gradient and, if wanted, their own and delta = Σ out · grad_out."""
-    outer: tl.constexpr = queries.block_shape[2]
-    inner: tl.constexpr = keys.block_shape[2]
-    scale: tl.constexpr = 1.4426950408889634 / D**0.5
-    image, head, tile = _place(Q, outer, H, REVERSE)
-    stats = ((image * H + head) * tl.cdiv(Q, outer) + tile) * outer + tl.arange(0, outer)
+    """Writes delta = Σ out · grad_out for the next kernel, and the queries' gradient if it is wanted."""
+    W: tl.constexpr = H * D
+    image, head, rows = _place(Q, OUTER, H, REVERSE)
+    qkv = _start(qkv, image, head, N, 3 * W, D)
     if P > 0:
-        prefix += image // group * P * 2 * H * D
-        grad_prefix += (image * tl.cdiv(Q, outer) + tile).to(tl.int64) * P * 2 * H * D
+        prefix = _start(prefix, image // group, head, P, 2 * W, D)
+    stats = (image * H + head) * tl.cdiv(Q, OUTER) * OUTER + rows
 
-    row_lse = tl.load(lse + stats)[:, None]
-    q, grad = _load(queries, image, head, tile * outer), _load(grad_out, image, head, tile * outer)
-    row_delta = tl.sum(_load(out, image, head, tile * outer).to(tl.float32) * grad, 1)
-    total = tl.zeros(q.shape, tl.float32)
-    if grad_queries is not None:
-        tl.store(delta + stats, row_delta)
-        for first in range(0, N // inner * inner, inner):
-            k, v = _load(keys, image, H + head, first), _load(keys, image, 2 * H + head, first)
-            p = tl.exp2(dot(q, k.T) * scale - row_lse)
-            total = dot((p * (dot(grad, v.T) - row_delta[:, None])).to(k.dtype), k, total)
-    narrow: tl.constexpr = tail.block_shape[2]
-    for last in tl.static_range(N // inner * inner, N + P, narrow):
-        last_k, last_v, visible = _load_tail(tail, prefix, image, head, last, N, P, H, D)
-        last_p = tl.exp2(tl.where(visible, dot(q, last_k.T) * scale - row_lse, -float("inf")))
-        grad_scores = (last_p * (dot(grad, last_v.T) - row_delta[:, None])).to(q.dtype)
-        total = dot(grad_scores, last_k, total)
-        if P > 0:
-            at, mask = _prefix_tile(tail, last, N, P, H, D)
-            tl.store(grad_prefix + head * D + at, dot(q.T, grad_scores).T * D**-0.5, mask)
-            tl.store(grad_prefix + (H + head) * D + at, dot(grad.T, last_p.to(q.dtype)).T, mask)
-    if grad_queries is not None:
-        _store(grad_queries, image, head, tile * outer, total * D**-0.5)
+    grad = _load(_start(grad_out, image, head, Q, W, D), rows, rows < Q, W, D)
+    result = _load(_start(out, image, head, Q, W, D), rows, rows < Q, W, D)
+    if grad_qkv is not None:
+        q, row_lse = _load(qkv, rows, rows < Q, 3 * W, D), tl.load(lse + stats)
+    row_delta = tl.sum(result.to(tl.float32) * grad, 1)
+    if grad_qkv is not None:
+        total = tl.zeros(q.shape, tl.float32)
+        for start in tl.static_range(N // INNER * INNER, N + P, TAIL):
+            last = start + tl.arange(0, TAIL)
+            last_k, last_v = _load_keys(qkv, prefix, last, N, P, W, D)
+            scores = tl.where(last[None, :] < N + P, dot(q, last_k.T), -float("inf"))
+            total = _query_step(scores, last_k, last_v, grad, row_lse, row_delta, total, D)
+        for first in range(0, N // INNER * INNER, INNER):
+            keys = first + tl.arange(0, INNER)
+            k, v = _load(qkv + W, keys, None, 3 * W, D), _load(qkv + 2 * W, keys, None, 3 * W, D)
+            total = _query_step(dot(q, k.T), k, v, grad, row_lse, row_delta, total, D)
+        _store(_start(grad_qkv, image, head, N, 3 * W, D), rows, rows < Q, total * D**-0.5, 3 * W, D)
+    tl.store(delta + stats, row_delta)
 
 
 @triton.jit
-def _key_step(k, v, queries, grad_out, lse, delta, image, head, first, grad_k, grad_v, D: tl.constexpr):
+def _key_step(k, v, qkv, grad_out, lse, delta, rows, inside, grad_k, grad_v, W: tl.constexpr, D: tl.constexpr):
     """Rows past the last query add nothing, as their `grad_out` and `delta` are zero."""
-    q, grad = _load(queries, image, head, first), _load(grad_out, image, head, first)
-    rows = first + tl.arange(0, q.shape[0])
+    q, grad = _load(qkv, rows, inside, 3 * W, D), _load(grad_out, rows, inside, W, D)
     p = tl.exp2(dot(k, q.T) * (1.4426950408889634 / D**0.5) - tl.load(lse + rows)[None, :])
     grad_scores = p * (dot(v, grad.T) - tl.load(delta + rows)[None, :])
     return dot(grad_scores.to(q.dtype), q, grad_k), dot(p.to(q.dtype), grad, grad_v)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["group"])
 def _attention_backward_keys(
-    keys, queries, grad_out, last_queries, last_grad_out, lse, delta, grad_keys,
-    N: tl.constexpr, Q: tl.constexpr, H: tl.constexpr, D: tl.constexpr, REVERSE: tl.constexpr,
+    qkv, prefix, lse, grad_out, delta, grad_qkv, grad_prefix, group,
+    N: tl.constexpr, P: tl.constexpr, Q: tl.constexpr, H: tl.constexpr, D: tl.constexpr,
+    OUTER: tl.constexpr, INNER: tl.constexpr, TAIL: tl.constexpr, REVERSE: tl.constexpr,
 ):  # fmt: skip
-    """Writes the gradient of the tokens' own keys and values."""
-    outer: tl.constexpr = keys.block_shape[2]
-    inner: tl.constexpr = queries.block_shape[2]
-    image, head, tile = _place(N, outer, H, REVERSE)
-    lse += (image * H + head) * tl.cdiv(Q, outer) * outer
-    delta += (image * H + head) * tl.cdiv(Q, outer) * outer
-    k, v = _load(keys, image, H + head, tile * outer), _load(keys, image, 2 * H + head, tile * outer)
+    """Writes the gradient of the keys and values: each image's prefix, and its own tokens if they are wanted."""
+    W: tl.constexpr = H * D
+    skipped: tl.constexpr = N if grad_qkv is None else 0
+    image, head, rows = _place(N + P - skipped, OUTER, H, REVERSE)
+    rows += skipped
+    qkv, grad_out = _start(qkv, image, head, N, 3 * W, D), _start(grad_out, image, head, Q, W, D)
+    if P > 0:
+        prefix = _start(prefix, image // group, head, P, 2 * W, D)
+    lse += (image * H + head) * tl.cdiv(Q, OUTER) * OUTER
+    delta += (image * H + head) * tl.cdiv(Q, OUTER) * OUTER
+
+    k, v = _load_keys(qkv, prefix, rows, N, P, W, D)
     grad_k, grad_v = tl.zeros(k.shape, tl.float32), tl.zeros(k.shape, tl.float32)
-    for first in range(0, Q // inner * inner, inner):
-        grad_k, grad_v = _key_step(k, v, queries, grad_out, lse, delta, image, head, first, grad_k, grad_v, D)
-    narrow: tl.constexpr = last_queries.block_shape[2]
-    for last in tl.static_range(Q // inner * inner, Q, narrow):
-        grad_k, grad_v = _key_step(k, v, last_queries, last_grad_out, lse, delta, image, head, last, grad_k, grad_v, D)
-    _store(grad_keys, image, H + head, tile * outer, grad_k * D**-0.5)
-    _store(grad_keys, image, 2 * H + head, tile * outer, grad_v)
+    for start in tl.static_range(Q // INNER * INNER, Q, TAIL):
+        last = start + tl.arange(0, TAIL)
+        grad_k, grad_v = _key_step(k, v, qkv, grad_out, lse, delta, last, last < Q, grad_k, grad_v, W, D)
+    for first in range(0, Q // INNER * INNER, INNER):
+        queries = first + tl.arange(0, INNER)
+        grad_k, grad_v = _key_step(k, v, qkv, grad_out, lse, delta, queries, None, grad_k, grad_v, W, D)
+
+    grad_k *= D**-0.5
+    if grad_qkv is not None:
+        grad_qkv = _start(grad_qkv, image, head, N, 3 * W, D)
+        _store(grad_qkv + W, rows, rows < N, grad_k, 3 * W, D)
+        _store(grad_qkv + 2 * W, rows, rows < N, grad_v, 3 * W, D)
+    if P > 0:  # noqa: SIM102 (one test is made at compile time, the other at run time)
+        if tl.max(rows) >= N:
+            grad_prefix, inside = _start(grad_prefix, image, head, P, 2 * W, D), (rows >= N) & (rows < N + P)
+            _store(grad_prefix, rows - N, inside, grad_k, 2 * W, D)
+            _store(grad_prefix + W, rows - N, inside, grad_v, 2 * W, D)
 
 
-TUNED = {"forward": (64, 3, None, False), "queries": (32, 3, None, False), "keys": (32, 3, None, False)}
-
-
-class _Tiles(NamedTuple):
-    """A program takes `outer` rows, and meets the other side `inner` rows at a time."""
-
-    head: int
-    outer: int
-    inner: int
-    stages: int
-    registers: int | None = None
-    reverse: bool = False
-
-    @staticmethod
-    def choose(kernel: str, qkv: Tensor, heads: int) -> "_Tiles":
-        head = qkv.shape[2] // 3 // heads
-        if qkv.dtype == torch.float32:
-            return _Tiles(head, _outer(qkv), 16, 1)
-        if head > 64 or not is_hopper():
-            return _Tiles(head, _outer(qkv), 16, 2)
-        return _Tiles(head, _outer(qkv), *TUNED[kernel])
-
-    def tail(self, tokens: int, extra: int = 0) -> int:
-        return min(self.inner, max(16, triton.next_power_of_2(tokens % self.inner + extra)))
-
-    def describe(self, tensor: Tensor, rows: int) -> TensorDescriptor:
-        by_head = tensor.unflatten(2, (-1, self.head)).transpose(1, 2)
-        strides = [tensor.stride(0), self.head, tensor.stride(1), 1]
-        return TensorDescriptor(tensor, list(by_head.shape), strides, [1, 1, rows, triton.next_power_of_2(self.head)])
-
-    def sources(self, qkv: Tensor, prefix: Tensor | None, queries: int) -> tuple[Any, ...]:
-        qkv, tail = qkv.contiguous(), self.tail(qkv.shape[1], 0 if prefix is None else prefix.shape[1])
-        described = (
-            self.describe(qkv[:, :queries], self.outer),
-            self.describe(qkv, self.inner),
-            self.describe(qkv, tail),
-        )
-        return *described, None if prefix is None else prefix.contiguous()
-
-    def launch(self, kernel: Any, images: int, rows: int, *args: Any, **shape: int) -> None:
-        grid = (images * shape["H"] * triton.cdiv(rows, self.outer),)
-        kernel[grid](
-            *args,
-            **shape,
-            D=self.head,
-            REVERSE=self.reverse,
-            maxnreg=self.registers,
-            num_warps=4,
-            num_stages=self.stages,
-        )
+TUNED = {"forward": (32, 3, None, False), "queries": (32, 3, None, False), "keys": (32, 3, None, False)}
 
 
 def _outer(qkv: Tensor) -> int:
-    """The same in all three kernels, which share the per-query statistics tile by tile."""
+    """The same in all three kernels, which pad the per-query statistics to it."""
     return 16 if qkv.dtype == torch.float32 else 64
+
+
+def _launch(kernel: Any, images: int, rows: int, tokens: int, extra: int, *args: Any, **shape: int) -> None:
+    """Covers `rows` rows of each image and head, each against `tokens` + `extra` rows of the other side."""
+    outer = _outer(args[0])
+    inner, stages, registers, reverse = TUNED[kernel.__name__.rpartition("_")[2]]
+    if args[0].dtype == torch.float32:
+        inner, stages = 16, 1
+    elif shape["D"] > 64:
+        inner, stages = 16, 2
+    tail = min(inner, max(16, triton.next_power_of_2(tokens % inner + extra)))
+    kernel[(images * shape["H"] * triton.cdiv(rows, outer),)](
+        *args, **shape, OUTER=outer, INNER=inner, TAIL=tail, num_warps=4, num_stages=stages, maxnreg=registers, REVERSE=reverse
+    )
+
+
+def _shape(qkv: Tensor, prefix: Tensor | None, heads: int, queries: int) -> dict[str, int]:
+    length = 0 if prefix is None else prefix.shape[1]
+    return {"N": qkv.shape[1], "P": length, "Q": queries, "H": heads, "D": qkv.shape[2] // 3 // heads}
+
+
+def _dense(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
 
 
 def _forward_outputs(
@@ -264,16 +259,12 @@ def forward_op(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the new half's result, both halves' stacked (if there is an old one), and the log-sum-exp."""
     out, rows, lse = _forward_outputs(qkv, prefix, old_qkv, old_prefix, heads, queries)
-    tiles, (batch, tokens, _) = _Tiles.choose("forward", qkv, heads), qkv.shape
-    old: tuple[Any, ...] = (None,) * 4
-    if len(rows):
-        old = tiles.sources(qkv if old_qkv is None else old_qkv, prefix if old_prefix is None else old_prefix, queries)
-    groups, length = (1, 0) if prefix is None else prefix.shape[:2]
-    tiles.launch(
-        _attention_forward, len(rows) or batch, queries,
-        *tiles.sources(qkv, prefix, queries), *old, tiles.describe(out, tiles.outer),
-        tiles.describe(rows, tiles.outer) if len(rows) else None, lse, batch, batch // groups,
-        N=tokens, P=length, Q=queries, H=heads,
+    shape, batch = _shape(qkv, prefix, heads, queries), len(qkv)
+    old = qkv if old_qkv is None else old_qkv, prefix if old_prefix is None else old_prefix
+    _launch(
+        _attention_forward, len(rows) or batch, queries, shape["N"], shape["P"],
+        *map(_dense, (qkv, prefix, *old)), out, rows if len(rows) else None, lse,
+        batch, 1 if prefix is None else batch // len(prefix), **shape,
     )  # fmt: skip
     return out, rows, lse
 
@@ -282,7 +273,7 @@ def _backward_outputs(
     grad: Tensor, qkv: Tensor, prefix: Tensor | None, out: Tensor, lse: Tensor, to_qkv: bool
 ) -> tuple[Tensor, Tensor]:
     batch, tokens, packed = qkv.shape
-    shares = lse.new_empty(batch, lse.shape[2], 0 if prefix is None else prefix.shape[1], packed // 3 * 2)
+    shares = lse.new_empty(batch, 0 if prefix is None else prefix.shape[1], packed // 3 * 2)
     return qkv.new_empty(batch if to_qkv else 0, tokens, packed), shares
 
 
@@ -290,29 +281,23 @@ def _backward_outputs(
 def backward_op(
     grad: Tensor, qkv: Tensor, prefix: Tensor | None, out: Tensor, lse: Tensor, to_qkv: bool
 ) -> tuple[Tensor, Tensor]:
-    """Returns the gradient of `qkv` (if `to_qkv`), and each image's and query tile's fp32 share of the prefix's."""
+    """Returns the gradient of `qkv` (if `to_qkv`), and each image's fp32 share of the prefix's."""
     grad_qkv, shares = _backward_outputs(grad, qkv, prefix, out, lse, to_qkv)
-    (batch, queries, width), tokens, heads = out.shape, qkv.shape[1], lse.shape[1]
-    grad, qkv, delta = grad.contiguous(), qkv.contiguous(), torch.empty_like(lse)
-    groups, length = (1, 0) if prefix is None else prefix.shape[:2]
+    batch, queries, width = out.shape
+    shape = _shape(qkv, prefix, lse.shape[1], queries)
+    tokens, length = shape["N"], shape["P"]
     if queries < tokens:
         grad_qkv[:, queries:, :width] = 0
-
-    tiles = _Tiles.choose("queries", qkv, heads)
-    tiles.launch(
-        _attention_backward_queries, batch, queries,
-        *tiles.sources(qkv, prefix, queries), tiles.describe(out, tiles.outer), tiles.describe(grad, tiles.outer),
-        lse, delta, tiles.describe(grad_qkv[:, :queries], tiles.outer) if to_qkv else None, shares, batch // groups,
-        N=tokens, P=length, Q=queries, H=heads,
+    sources, grad, delta = (qkv.contiguous(), _dense(prefix)), grad.contiguous(), torch.empty_like(lse)
+    wanted, group = grad_qkv if to_qkv else None, 1 if prefix is None else batch // len(prefix)
+    _launch(
+        _attention_backward_queries, batch, queries, tokens, length,
+        *sources, out, lse, grad, delta, wanted, group, **shape,
     )  # fmt: skip
-    if to_qkv:
-        tiles = _Tiles.choose("keys", qkv, heads)
-        met = [tiles.describe(x, rows) for rows in (tiles.inner, tiles.tail(queries)) for x in (qkv[:, :queries], grad)]
-        tiles.launch(
-            _attention_backward_keys, batch, tokens,
-            tiles.describe(qkv, tiles.outer), *met, lse, delta, tiles.describe(grad_qkv, tiles.outer),
-            N=tokens, Q=queries, H=heads,
-        )  # fmt: skip
+    _launch(
+        _attention_backward_keys, batch, tokens * to_qkv + length, queries, 0,
+        *sources, lse, grad, delta, wanted, shares, group, **shape,
+    )  # fmt: skip
     return grad_qkv, shares
 
 
@@ -327,7 +312,7 @@ def _differentiate(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...
     qkv, prefix, out, lse = ctx.saved_tensors
     to_qkv, to_prefix = ctx.needs_input_grad[:2]
     grad_qkv, shares = backward_op(grad, qkv, prefix, out, lse, to_qkv)
-    grad_prefix = shares.unflatten(0, (prefix.shape[0], -1)).sum((1, 2)).to(prefix.dtype) if to_prefix else None
+    grad_prefix = shares.sum_to_size(prefix.shape).to(prefix.dtype) if to_prefix else None
     return grad_qkv if to_qkv else None, grad_prefix, None, None, None, None
 
 
@@ -343,6 +328,7 @@ def prefix_attention(qkv: Pair, prefix: Pair | None, heads: int, queries: int | 
     count = tokens if queries is None else queries
     if not uses_triton(qkv.new):
         return lift(lambda qkv, prefix: reference(qkv, prefix, heads, count), qkv, prefix)
-    prefix_new, prefix_old = (None, None) if prefix is None else prefix[:2]
+    dtype = qkv.new.dtype
+    prefix_new, prefix_old = (None, None) if prefix is None else prefix.map(lambda half: half.to(dtype))[:2]
     new, rows, _ = forward_op(qkv.new, prefix_new, qkv.old, prefix_old, heads, count)
     return unstack(new, rows) if rows.shape[0] else Pair(new)

@@ -1,0 +1,92 @@
+"""The optimiser under a launcher: DeepSpeed accumulates, reduces and steps, in fp32 and outside the CUDA graphs."""
+
+import functools
+import logging
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from engine.errors import NacreError
+from engine.methods.schedule import Schedule
+from engine.runtime.device import Runtime
+from engine.runtime.optimizer import Optimizer, add_part
+
+
+def optimizer_type(gpu: bool, config: dict[str, Any]) -> Callable[..., Optimizer]:
+    os.environ["DS_ACCELERATOR"] = "cuda" if gpu else "cpu"
+    logging.getLogger("DeepSpeed").disabled = True
+    try:
+        import deepspeed
+    except ModuleNotFoundError as error:
+        raise NacreError(f"a launcher needs DeepSpeed ({error}); install nacre-cil with its deepspeed extra") from error
+    # On a CPU it would spend a minute compiling an op that only its inference uses.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return functools.partial(DeepSpeedOptimizer, deepspeed.initialize, config)
+
+
+class DeepSpeedOptimizer(Optimizer):
+    """DeepSpeed sees one parameter, the flat vector, so nothing frozen is ever broadcast or reduced."""
+
+    def __init__(
+        self, initialize: Callable[..., Any], config: dict[str, Any],
+        parameters: Sequence[nn.Parameter], schedule: Schedule, runtime: Runtime,
+    ) -> None:  # fmt: skip
+        self.initialize, self.config = initialize, config
+        super().__init__(parameters, schedule, runtime)
+
+    def _build(self, schedule: Schedule) -> torch.optim.Optimizer:
+        inner = self._torch_optimizer(schedule)
+        bucket = 2 * len(self.flat)  # the default is 2 GB
+        zero = {"reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
+        config = self.config | {
+            "train_micro_batch_size_per_gpu": 1,  # only DeepSpeed's own statistics use it
+            "gradient_accumulation_steps": self.parts,
+            "gradient_clipping": 0.0,  # its default is 1
+            "zero_allow_untested_optimizer": True,
+            "zero_optimization": zero | self.config.get("zero_optimization", {}),
+        }
+        try:
+            self.engine = self.initialize(model=nn.ParameterList([self.flat]), optimizer=inner, config=config)[0]
+        except ValueError as error:
+            raise NacreError(f"DeepSpeed refuses --deepspeed-config: {' '.join(str(error).split())}") from error
+        self._start_moments(inner)
+        return inner
+
+    def collect(self, part: int) -> None:
+        if self.parts > 1:
+            add_part(self.report, self.part_report, part)
+        grad = self.part_grad.nan_to_num(0, 0, 0) if self.scaled else self.part_grad  # the step is skipped anyway
+        # The graph has computed the gradient; this product hands it over. DeepSpeed averages where we need the sum.
+        self.engine.backward(self.flat.dot(grad) * (self.parts * self.runtime.world.size / self.scale))
+        if part == self.parts - 1:
+            dist.all_reduce(self.report)
+            self._note_overflow()
+        self.engine.step()
+
+    def apply(self) -> Tensor:
+        self._rescale()
+        return self.report
+
+    def state(self) -> dict[str, Tensor]:
+        state = super().state()
+        if self.engine.zero_optimization():
+            state |= {k: self.runtime.world.gather(v)[: len(self.flat)] for k, v in self._moments().items() if v.ndim}
+        return state
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        if self.engine.zero_optimization():
+            world = self.runtime.world
+            for name, mine in self._moments().items():
+                if mine.ndim:
+                    whole = F.pad(state[name], (0, len(mine) * world.size - len(self.flat)))
+                    state = state | {name: whole.view(world.size, -1)[world.rank]}
+        super().restore(state)
+
+    def close(self) -> None:
+        super().close()
+        self.engine.destroy()
