@@ -8,7 +8,7 @@ from pathlib import Path
 
 from data_shards.decode import EXTENSIONS, has_image_header
 from data_shards.errors import ShardError
-from data_shards.listing import TEST_NAMES, TRAIN_NAMES, Entry, class_name
+from data_shards.listing import TEST_NAMES, TRAIN_NAMES, Entry, class_name, is_clutter
 
 log = logging.getLogger(__name__)
 
@@ -16,8 +16,7 @@ log = logging.getLogger(__name__)
 _UNSUPPORTED = ("arw", "cr2", "cr3", "dng", "nef", "orf", "raf", "rw2", "jxl", "psd", "svg", "eps", "tga", "exr", "dcm")
 _OTHER_SPELLINGS = ("jpeg", "jpe", "jfif", "tiff", "heif", "pgm", "pbm", "pnm")
 UNSUPPORTED_SUFFIXES = tuple(f".{extension}" for extension in _UNSUPPORTED)
-_IMAGE_SUFFIXES = tuple(f".{extension}" for extension in (*EXTENSIONS.values(), *_OTHER_SPELLINGS, *_UNSUPPORTED))
-_CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
+IMAGE_SUFFIXES = tuple(f".{extension}" for extension in (*EXTENSIONS.values(), *_OTHER_SPELLINGS, *_UNSUPPORTED))
 _LAYOUT = "expected FOLDER/train/CLASS/IMAGE, FOLDER/CLASS/IMAGE or a CSV file"
 
 Parts = tuple[str, ...]
@@ -51,7 +50,7 @@ def list_folder(root: Path) -> list[Entry]:
     for parent in [root / name for name in splits] or [root]:
         full = inside[parent.name] if splits else inside
         for child in sorted(parent.iterdir()):
-            if child.name not in full and not _is_clutter(child.name) and child.is_dir():
+            if child.name not in full and not is_clutter(child.name) and child.is_dir():
                 log.warning("%s holds no images and is left out", child)
     return entries
 
@@ -88,18 +87,14 @@ def _walk(folder: str, parts: Parts, ancestors: frozenset[str]) -> Iterator[Part
     with os.scandir(folder) as scan:
         children = sorted(scan, key=lambda child: class_name(child.name))
     for child in children:
-        if _is_clutter(child.name):
+        if is_clutter(child.name):
             continue
         if child.is_dir():
             yield from _walk(child.path, (*parts, child.name), ancestors | {real})
-        elif child.name.lower().endswith(_IMAGE_SUFFIXES) or _may_be_image(Path(child)):
+        elif child.name.lower().endswith(IMAGE_SUFFIXES) or _may_be_image(Path(child)):
             yield (*parts, child.name)
 
 
 def _may_be_image(path: Path) -> bool:
     """A broken link counts, so that it is reported: it may stand for a whole class."""
     return has_image_header(path) if path.is_file() else not path.exists()
-
-
-def _is_clutter(name: str) -> bool:
-    return name.startswith(".") or name in _CLUTTER

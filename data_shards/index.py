@@ -3,14 +3,16 @@
 import hashlib
 import io
 import json
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 import numpy as np
 
 from data_shards.errors import ShardError
+from data_shards.files import leaves_folder, write_whole
 
 FORMAT_VERSION = 1
 INDEX_FILE = "index.json"
@@ -44,7 +46,7 @@ class Shard:
 
 @dataclass(frozen=True, eq=False)
 class ShardSet:
-    """A packed dataset. `train` and `test` have one `SAMPLE` row per image; `digest` identifies the data."""
+    """An indexed dataset. `train` and `test` have one `SAMPLE` row per image; `digest` identifies the data."""
 
     folder: Path
     classes: tuple[str, ...]
@@ -52,21 +54,24 @@ class ShardSet:
     train: np.ndarray
     test: np.ndarray
     digest: str
+    layout: str | None  # for tars from elsewhere, a digest of their list and class names when they were indexed
+
+    @property
+    def name(self) -> str:
+        """A short name, fit for a folder."""
+        return short_name(self.folder.resolve().name)
 
     @classmethod
-    def open(cls, folder: Path) -> "ShardSet":
-        """Load and check the index, and check that every shard is there at its full size."""
-        path = folder / INDEX_FILE
-        if not path.is_file():
+    def open(cls, folder: Path, home: Path | None = None) -> "ShardSet":
+        """Load the index in `home`, by default `folder`, and check that every shard is there at its full size."""
+        home = home or folder
+        if not (home / INDEX_FILE).is_file():
             state = f"has no {INDEX_FILE}" if folder.exists() else "does not exist"
             command = ("IMAGE_FOLDER", str(folder))
             if folder.exists() and (folder.is_file() or any(folder.iterdir())):  # the images themselves, most likely
                 command = (str(folder), "SHARD_FOLDER")
             raise ShardError(f"{folder} {state}; make shards with: python -m data_shards.pack {shlex.join(command)}")
-        try:
-            shards = _load(folder)
-        except (ValueError, KeyError, TypeError, EOFError) as error:
-            raise ShardError(f"{path} is damaged ({type(error).__name__}: {error}); {REPAIR}") from error
+        shards = read_index(folder, home)
         for shard in shards.shards:
             tar = folder / shard.name
             if not tar.is_file():
@@ -83,24 +88,44 @@ class ShardSet:
         )
 
 
-def write_index(folder: Path, classes: Sequence[str], shards: Sequence[Shard], table: np.ndarray) -> None:
-    """Write the index of the shards in `folder`; `table` has the dtype `SAMPLE`."""
-    np.save(folder / TABLE_FILE, table, allow_pickle=False)
+def is_index(data: bytes) -> bool:
+    """Whether an `INDEX_FILE` is ours: other tools use the same name."""
+    return b'"samples_sha256"' in data
+
+
+def short_name(text: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", text)[:40].strip(".-") or "shards"
+
+
+def write_index(
+    home: Path, classes: Sequence[str], shards: Sequence[Shard], table: np.ndarray, layout: str | None = None
+) -> None:
+    """Write an index into `home`, its `INDEX_FILE` last; `table` has the dtype `SAMPLE`."""
+    np.save(buffer := io.BytesIO(), table, allow_pickle=False)
     index = {
         "format_version": FORMAT_VERSION,
         "classes": list(classes),
         "counts": _class_counts(table, len(classes)),
         "shards": [asdict(shard) for shard in shards],
-        "samples_sha256": hashlib.sha256((folder / TABLE_FILE).read_bytes()).hexdigest(),
-    }
-    (folder / INDEX_FILE).write_text(json.dumps(index, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+        "samples_sha256": hashlib.sha256(buffer.getvalue()).hexdigest(),
+    } | ({"layout_sha256": layout} if layout else {})
+    write_whole(home / TABLE_FILE, buffer.getvalue())
+    write_whole(home / INDEX_FILE, f"{json.dumps(index, indent=1, ensure_ascii=False)}\n".encode())
 
 
-def _load(folder: Path) -> ShardSet:
-    index = json.loads((folder / INDEX_FILE).read_bytes())
+def read_index(folder: Path, home: Path) -> ShardSet:
+    """Load and check the index in `home` of the shards in `folder`, which need not be there yet."""
+    try:
+        return _load(folder, home)
+    except (ValueError, KeyError, TypeError, EOFError) as error:
+        raise ShardError(f"{home / INDEX_FILE} is damaged ({type(error).__name__}: {error}); {REPAIR}") from error
+
+
+def _load(folder: Path, home: Path) -> ShardSet:
+    index = json.loads((home / INDEX_FILE).read_bytes())
     if index["format_version"] > FORMAT_VERSION:
         raise ShardError(
-            f"{folder / INDEX_FILE} has format version {index['format_version']}, "
+            f"{home / INDEX_FILE} has format version {index['format_version']}, "
             f"but this Nacre reads up to {FORMAT_VERSION}; upgrade nacre-cil"
         )
     classes = tuple(index["classes"])
@@ -108,11 +133,10 @@ def _load(folder: Path) -> ShardSet:
         raise ValueError("class names must be distinct strings")
     shards = tuple(Shard(**entry) for entry in index["shards"])
     for shard in shards:
-        name = PureWindowsPath(shard.name)  # splits at both kinds of slash, and knows drives
-        if name.anchor or ".." in name.parts:
+        if leaves_folder(shard.name):
             raise ValueError(f"the shard name {shard.name!r} leaves the folder")
 
-    path = folder / TABLE_FILE
+    path = home / TABLE_FILE
     if not path.is_file() or hashlib.sha256(data := path.read_bytes()).hexdigest() != index["samples_sha256"]:
         raise ShardError(f"{path} is missing or does not match its checksum; {REPAIR}")
     table = np.load(io.BytesIO(data), allow_pickle=False)
@@ -126,7 +150,7 @@ def _load(folder: Path) -> ShardSet:
         raise ValueError(f"its classes or shards disagree with {TABLE_FILE}")
     train, test = (table[table["split"] == split] for split in range(len(SPLITS)))
     digest = hashlib.sha256(json.dumps(index, sort_keys=True).encode()).hexdigest()
-    return ShardSet(folder, classes, shards, train, test, digest)
+    return ShardSet(folder, classes, shards, train, test, digest, index.get("layout_sha256"))
 
 
 def _class_counts(table: np.ndarray, classes: int) -> dict[str, list[int]]:

@@ -7,11 +7,9 @@ import zlib
 import numpy as np
 from webdataset.tariterators import tar_file_iterator
 
-from data_shards.decode import EXTENSIONS
 from data_shards.errors import ShardError
+from data_shards.folders import IMAGE_SUFFIXES
 from data_shards.index import REPAIR, ShardSet
-
-_IMAGE_SUFFIXES = tuple(f".{extension}" for extension in EXTENSIONS.values())
 
 
 def read_images(shards: ShardSet, samples: np.ndarray) -> list[bytes]:
@@ -20,7 +18,7 @@ def read_images(shards: ShardSet, samples: np.ndarray) -> list[bytes]:
         return []
     # Each sample's byte range holds whole tar records, so any selection of them, joined, is a tar stream.
     stream = io.BytesIO(b"".join(_read_records(shards, samples)))
-    members = tar_file_iterator(stream, select_files=lambda name: name.endswith(_IMAGE_SUFFIXES))
+    members = tar_file_iterator(stream, skip_meta=None, select_files=lambda name: name.lower().endswith(IMAGE_SUFFIXES))
     images = [member["data"] for member in members]
     if len(images) != len(samples):
         names = ", ".join(shards.shards[number].name for number in np.unique(samples["shard"]))

@@ -1,6 +1,5 @@
-"""Check every byte of a packed set: `python -m data_shards.verify FOLDER`."""
+"""Check every byte of a set: `python -m data_shards.verify LOCATION`."""
 
-import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +8,9 @@ from tyro.conf import Positional, arg
 
 from data_shards import cli
 from data_shards.errors import ShardError
+from data_shards.files import sha256
 from data_shards.index import REPAIR, ShardSet
+from data_shards.locate import open_shards
 from data_shards.threads import thread_pool
 
 
@@ -26,22 +27,21 @@ def verify(shards: ShardSet) -> None:
 
 def _sha256(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return sha256(path)
     except OSError as error:
         raise ShardError(f"{path} cannot be read ({error.strerror}); {REPAIR}") from error
 
 
 @dataclass(frozen=True)
 class Command:
-    """Check a packed set against the sizes and checksums in its index."""
+    """Check a set against the sizes and checksums in its index."""
 
-    folder: Annotated[Positional[Path], arg(metavar="FOLDER")]
-    """A folder written by data_shards.pack."""
+    location: Annotated[Positional[str], arg(metavar="LOCATION")]
+    """A folder or URL of shards."""
 
 
 def main(command: Command) -> None:
-    shards = ShardSet.open(command.folder)
+    shards = open_shards(command.location)
     verify(shards)
     print(f"{shards}, all intact")
 

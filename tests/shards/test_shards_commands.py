@@ -90,9 +90,13 @@ def test_trouble_while_writing_leaves_no_set(source, tmp_path, monkeypatch, even
     assert left == (["out", "mine.png"] if event == "out appears" else [])
 
 
-def test_the_commands_start_without_torch():
-    code = "import sys, data_shards.pack, data_shards.verify; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+def test_the_commands_start_and_open_a_local_set_without_torch_or_fsspec(source, tmp_path):
+    code = (
+        "import sys, data_shards.pack, data_shards.verify, data_shards.adopt;"
+        "data_shards.locate.open_shards(sys.argv[1]); sys.exit('torch' in sys.modules or 'fsspec' in sys.modules)"
+    )
+    folder = pack(source, tmp_path / "set", progress=False).folder
+    assert subprocess.run([sys.executable, "-c", code, folder]).returncode == 0
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@ import pytest
 from shard_helpers import contents, put
 
 from data_shards.errors import ShardError
+from data_shards.folders import find_images
 from data_shards.pack import pack
 
 
@@ -158,3 +159,13 @@ def test_a_faulty_csv_is_refused(source, data, message):
     put(source, "list.csv", data)
     with pytest.raises(ShardError, match=message):
         packed(source / "list.csv")
+
+
+def test_find_images_gives_every_picture_in_order_and_nothing_else(tmp_path):
+    pictures = ["B.JPG", "a/deep/1.png", "a/no extension", "c.webp"]
+    for name in [*reversed(pictures), ".hidden/1.png", "a/._1.png", "__MACOSX/1.png"]:
+        put(tmp_path, name)
+    put(tmp_path, "a/notes.txt", b"text")
+    put(tmp_path, "empty.jpg", b"")  # found, so that it can be reported
+    (tmp_path / "a/loop").symlink_to(tmp_path)
+    assert find_images(tmp_path) == [tmp_path / name for name in [*pictures, "empty.jpg"]]
