@@ -20,7 +20,9 @@ def noise_pngs(count: int = 100) -> list[bytes]:
 
 
 def real_jpegs(data: Path) -> list[bytes]:
-    return [path.read_bytes() for path in sorted((data / "photos").rglob("*")) if path.suffix.lower() in (".jpg", ".jpeg")]
+    return [
+        path.read_bytes() for path in sorted((data / "photos").rglob("*")) if path.suffix.lower() in (".jpg", ".jpeg")
+    ]
 
 
 def write_folder(folder: Path, images: Sequence[bytes], classes: int, train: int, test: int) -> Path:

@@ -50,7 +50,17 @@ def small(backbone: list[object], tmp_path_factory: pytest.TempPathFactory) -> t
     root = tmp_path_factory.mktemp("small")
     shards = pack(write_folder(root / "folder", noise_pngs(), 6, 8, 4), root / "shards", progress=False)
     caches = {"TORCHINDUCTOR_CACHE_DIR": str(root / "inductor"), "TRITON_CACHE_DIR": str(root / "triton")}
-    return ["--shards", shards.folder, *backbone, "--tasks", 3, "--epochs", 2, "--ridge-width", 10_000 if GPU else 1000], caches
+    return [
+        "--shards",
+        shards.folder,
+        *backbone,
+        "--tasks",
+        3,
+        "--epochs",
+        2,
+        "--ridge-width",
+        10_000 if GPU else 1000,
+    ], caches
 
 
 @pytest.mark.parametrize("caches", [pytest.param("cold", marks=pytest.mark.gpu), "warm"])
@@ -109,7 +119,9 @@ def test_training_rate(backbone: list[object], real_data: Path, source: str, mea
             steps(2)
             measure(row, "nacre", steps, images=images, once=True)
         return
-    shards = pack(write_folder(tmp_path / "folder", real_jpegs(real_data), 20, 500, 1), tmp_path / "shards", progress=False)
+    shards = pack(
+        write_folder(tmp_path / "folder", real_jpegs(real_data), 20, 500, 1), tmp_path / "shards", progress=False
+    )
     flags = ["--shards", shards.folder, *backbone, "--tasks", 4, "--first-epochs", 0, "--out", tmp_path / "run"]
 
     def third_task() -> float:

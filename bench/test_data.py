@@ -79,7 +79,11 @@ def test_loader(photos: tuple[str, Path, ShardSet], contender: str, measure: Mea
         return sum(len(images) for images, _ in feed)
 
     def plain() -> int:
-        augment = [transforms.RandomResizedCrop(224, (0.05, 1)), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
+        augment = [
+            transforms.RandomResizedCrop(224, (0.05, 1)),
+            transforms.RandomHorizontalFlip(),
+            transforms.ToTensor(),
+        ]
         loader = DataLoader(
             datasets.ImageFolder(folder / "train", transforms.Compose(augment)), 50, shuffle=True,
             num_workers=len(os.sched_getaffinity(0)), persistent_workers=True, pin_memory=GPU,
@@ -89,9 +93,15 @@ def test_loader(photos: tuple[str, Path, ShardSet], contender: str, measure: Mea
     # The augmentation is random, so the pixels are checked on the centre crops.
     task = Task.start(shards, shards.classes, runtime)
     task.images.wait()
-    centre = [transforms.Resize(256, transforms.InterpolationMode.BICUBIC), transforms.CenterCrop(224), transforms.ToTensor()]
+    centre = [
+        transforms.Resize(256, transforms.InterpolationMode.BICUBIC),
+        transforms.CenterCrop(224),
+        transforms.ToTensor(),
+    ]
     encoded = read_images(shards, task.images.samples[:8])
-    expected = torch.stack([transforms.Compose(centre)(Image.open(io.BytesIO(data)).convert("RGB")) for data in encoded])
+    expected = torch.stack(
+        [transforms.Compose(centre)(Image.open(io.BytesIO(data)).convert("RGB")) for data in encoded]
+    )
     assert error(next(task.images.centred([np.arange(8)], preprocess)), expected) < 0.01
     if contender == "nacre":
         assert ours() == EPOCHS * count

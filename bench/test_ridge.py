@@ -47,6 +47,6 @@ def test_ridge(contender: str, measure: Measure) -> None:
 
     call = ours if contender == "nacre" else plain
     check([call()], [plain(solve_each=False)], torch.float32)
-    measure(f"Ridge fit: {COUNT:,} images, {COLUMNS:,} columns", contender, call, images=COUNT, once=contender == "eager")
-
-
+    measure(
+        f"Ridge fit: {COUNT:,} images, {COLUMNS:,} columns", contender, call, images=COUNT, once=contender == "eager"
+    )

@@ -176,10 +176,14 @@ def test_step(case: Case, expected: list[Tensor], contender: str, measure: Measu
 
 
 @pytest.mark.parametrize("case", marked([Case("PEARL", "ViT-B", 256)], [Case("PEARL", "ViT-Ti", 32)]))
-def test_step_under_deepspeed(case: Case, expected: list[Tensor], measure: Measure, monkeypatch: pytest.MonkeyPatch) -> None:
+def test_step_under_deepspeed(
+    case: Case, expected: list[Tensor], measure: Measure, monkeypatch: pytest.MonkeyPatch
+) -> None:
     """One rank: the cost of handing the gradient over, and of DeepSpeed's reduction and step."""
     launcher = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, "LOCAL_WORLD_SIZE": 1, "MASTER_PORT": 0}
-    for name, value in (launcher | {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}).items():
+    for name, value in (
+        launcher | {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    ).items():
         monkeypatch.setenv(name, str(value))
     world = LaunchedWorld(GPU)
     world.configure(None, case.batch, 1)

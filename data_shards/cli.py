@@ -41,8 +41,8 @@ def run(
         main(parsed if default is None else _parse(config, prog, args, default))
     except expected as error:
         _fail(str(error), 1)
-    except KeyboardInterrupt:
-        _fail("interrupted", 130)
+    except KeyboardInterrupt as interrupt:
+        _fail(str(interrupt) or "interrupted", 130)
 
 
 def _parse(config: type[Config], prog: str, args: Sequence[str] | None, default: Config | None) -> Config:

@@ -20,6 +20,7 @@ from engine.storage import MODEL_FILE, read_description, write_json, write_model
 from engine.training import Supervisor
 
 PROGRESS_FILE = "progress.safetensors"
+PAUSED = "interrupted; run the same command again to continue"
 
 
 class Checkpoints(Supervisor):
@@ -66,7 +67,7 @@ class Checkpoints(Supervisor):
     def _on_signal(self, *_: object) -> None:
         first, self.signalled = not self.signalled, True
         if first and not self.deferring:
-            raise KeyboardInterrupt
+            raise KeyboardInterrupt(PAUSED)
 
     def claim(self, identity: dict[str, Any]) -> None:
         """Refuses a folder whose checkpoints belong to another run."""
@@ -87,7 +88,7 @@ class Checkpoints(Supervisor):
     def stepping(self, active: bool) -> None:
         self.deferring = active
         if self.signalled:
-            raise KeyboardInterrupt
+            raise KeyboardInterrupt(PAUSED)
 
     def due(self) -> bool:
         votes = self.runtime.world.collect((self.signalled, time.monotonic() - self.last >= self.seconds))
@@ -100,7 +101,7 @@ class Checkpoints(Supervisor):
         if self.stopping:
             self.finish_writing()
             self.runtime.world.collect(None)  # a launcher kills every rank once one has left
-            raise KeyboardInterrupt
+            raise KeyboardInterrupt(PAUSED)
 
     def keep_model(self, tensors: Mapping[str, Tensor], description: dict[str, Any]) -> None:
         def write(copies: dict[str, Tensor]) -> None:

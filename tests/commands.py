@@ -30,7 +30,8 @@ def read_results(run):
 
 
 def environment(**extra):
-    return os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT / 'kernels'}"} | extra
+    paths = [str(ROOT), str(ROOT / "kernels"), os.environ.get("PYTHONPATH")]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))} | extra
 
 
 def run_module(module, *args, cwd=None, **extra):

@@ -13,9 +13,9 @@ GROWTH_INTERVAL = 2000
 
 
 class Optimizer:
-    """Each part of a batch goes through `differentiate` and `collect`; then `apply` takes the step.
+    """Each part of a batch goes through `differentiate`, `take` and `collect`; then `apply` takes the step.
 
-    `differentiate` and `apply` never synchronise, and touch only tensors that stay in place, so both can be graphed.
+    All but `collect` never synchronise, and keep their state in tensors that stay in place, so they can be graphed.
     """
 
     def __init__(self, parameters: Sequence[nn.Parameter], schedule: Schedule, runtime: Runtime) -> None:
@@ -62,10 +62,17 @@ class Optimizer:
         if isinstance(inner, torch.optim.Adam):
             inner.state[vector]["step"] = vector.new_zeros(())
 
-    def differentiate(self, loss: Tensor, signal: Tensor) -> None:
+    def differentiate(self, loss: Tensor, signal: Tensor) -> list[Tensor]:
         grads = torch.autograd.grad(loss, self.parameters, self.scale)
-        torch._foreach_copy_(self.pieces, [grad.contiguous() for grad in grads])
-        torch.stack([loss.detach(), signal.detach(), self.part_grad.norm() / self.scale], out=self.part_report)
+        return [loss.detach(), signal.detach(), *(grad.contiguous() for grad in grads)]
+
+    def take(self, results: Sequence[list[Tensor]]) -> None:
+        """Makes the sum of these results of `differentiate` the current part's."""
+        totals = [self.part_report[0], self.part_report[1], *self.pieces]
+        torch._foreach_copy_(totals, results[0])
+        for result in results[1:]:
+            torch._foreach_add_(totals, result)
+        torch.div(self.part_grad.norm(), self.scale, out=self.part_report[2])
 
     def collect(self, part: int) -> None:
         if self.parts > 1:

@@ -1,7 +1,7 @@
 """The training step of any method."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -11,11 +11,14 @@ from engine.methods.base import Batch, Method
 from engine.methods.schedule import Schedule
 from engine.runtime.graph import Replay
 
+LANE_BATCH = 32
+LANE_PARAMETERS = 200_000  # each lane repeats what does not depend on the images, such as PEARL's encoder
+
 
 @functools.cache
-def _streams(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
+def _streams(device: torch.device) -> Sequence[torch.cuda.Stream | None]:
     """Made once: cuBLAS keeps a workspace for every stream that it has seen."""
-    return torch.cuda.Stream(device), torch.cuda.Stream(device, priority=-1)
+    return [torch.cuda.Stream(device, priority=priority) for priority in (0, -1, -1)]
 
 
 class Stepper:
@@ -31,13 +34,21 @@ class Stepper:
         self.trunk = Replay(torch.no_grad()(method.trunk), self.runtime.graphed)
         self.gradients = Replay(self._gradients, self.runtime.graphed)
         self.update = Replay(self._update, self.runtime.graphed)
-        self.ahead: torch.cuda.Stream | None
-        self.main: torch.cuda.Stream | None
-        self.ahead, self.main = _streams(self.runtime.device) if self.runtime.graphed else (None, None)
+        self.ahead, self.main, self.beside = _streams(self.runtime.device) if self.runtime.graphed else [None] * 3
         self.runtime.synchronize()
 
     def _gradients(self, targets: Tensor, *trunk: Tensor) -> tuple[()]:
-        self.optimizer.differentiate(*self.method.loss(trunk, Batch.unpack(targets)))
+        """A large batch goes in two lanes side by side, so that one's kernels fill the gaps between the other's."""
+        halved = self.beside is not None and len(targets) >= LANE_BATCH and len(self.optimizer.flat) <= LANE_PARAMETERS
+        lanes, results = [self.beside, self.main] if halved and len(targets) % 2 == 0 else [self.main], []
+        for lane, (rows, *tensors) in zip(
+            lanes, zip(*(t.chunk(len(lanes)) for t in (targets, *trunk)), strict=True), strict=True
+        ):
+            _wait(lane, self.main)
+            with _on(lane):
+                results.append(self.optimizer.differentiate(*self.method.loss(tensors, Batch.unpack(rows))))
+        _wait(self.main, lanes[0])
+        self.optimizer.take(results)
         return ()
 
     @torch.no_grad()
@@ -85,5 +96,5 @@ def _on(stream: torch.cuda.Stream | None) -> AbstractContextManager[object]:
 
 
 def _wait(stream: torch.cuda.Stream | None, other: torch.cuda.Stream | None) -> None:
-    if stream is not None and other is not None:
+    if stream is not None and other is not None and stream != other:
         stream.wait_stream(other)

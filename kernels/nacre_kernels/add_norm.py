@@ -40,74 +40,62 @@ def reference(
 @triton.jit(do_not_specialize=["count", "stream_half", "prompt_half"])
 def _add_norm_forward(
     stream, branch, prompts, out, normed, normed_new, moments, drift, count, stream_half, prompt_half, eps,
-    N: tl.constexpr, K: tl.constexpr, W: tl.constexpr, HALVES: tl.constexpr, ROWS: tl.constexpr, REVERSE: tl.constexpr, EVICT: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, W: tl.constexpr, HALVES: tl.constexpr,
 ):  # fmt: skip
-    """One program takes the same ROWS of both halves. `*_half` is where an input's old half starts: 0 if shared."""
-    rows = (
-        (tl.num_programs(0) - 1 - tl.program_id(0) if REVERSE else tl.program_id(0)) * ROWS
-        + tl.arange(0, ROWS)[:, None]
-    ).to(tl.int64)
-    cols = tl.arange(0, triton.next_power_of_2(W))[None, :]
-    mask = (rows < count) & (cols < W)
+    """One program takes the same row of both halves. `*_half` is where an input's old half starts: 0 if shared."""
+    row = tl.program_id(0).to(tl.int64)
+    cols = tl.arange(0, triton.next_power_of_2(W))
+    mask = cols < W
     sums = ()
     for half in tl.static_range(HALVES):
-        h = tl.load(stream + (half * stream_half + rows) * W + cols, mask, other=0.0, eviction_policy=EVICT)
+        h = tl.load(stream + (half * stream_half + row) * W + cols, mask, other=0.0)
         if branch is not None:
-            h += tl.load(branch + (half * count + rows) * W + cols, mask, other=0.0, eviction_policy=EVICT).to(
-                tl.float32
-            )
+            h += tl.load(branch + (half * count + row) * W + cols, mask, other=0.0).to(tl.float32)
         sums += (h,)
     if drift is not None:
-        tl.store(drift + rows * W + cols, sums[0] - sums[1], mask, eviction_policy=EVICT)
+        tl.store(drift + row * W + cols, sums[0] - sums[1], mask)
     for half in tl.static_range(HALVES):
         h = sums[half]
         if K > 0:
-            prompt = rows % N - (N - K)
-            h = tl.where(prompt < 0, h, 0.0)
-            h += tl.load(prompts + (half * prompt_half + prompt) * W + cols, mask & (prompt >= 0), other=0.0)
-        at = half * count + rows
-        tl.store(out + at * W + cols, h, mask, eviction_policy=EVICT)
-        mean = tl.sum(h, 1, keep_dims=True) / W
+            prompt = tl.program_id(0) % N - (N - K)
+            if prompt >= 0:
+                h = tl.load(prompts + (half * prompt_half + prompt) * W + cols, mask, other=0.0)
+        at = half * count + row
+        tl.store(out + at * W + cols, h, mask)
+        mean = tl.sum(h) / W
         h = tl.where(mask, h - mean, 0.0)
-        rstd = tl.rsqrt(tl.sum(h * h, 1, keep_dims=True) / W + eps)
+        rstd = tl.rsqrt(tl.sum(h * h) / W + eps)
         tl.store(normed + at * W + cols, h * rstd, mask)
-        tl.store(moments + 2 * at, mean, rows < count)
-        tl.store(moments + 2 * at + 1, rstd, rows < count)
-        if half == 0 and normed_new is not None:
-            tl.store(normed_new + at * W + cols, h * rstd, mask, eviction_policy=EVICT)
+        tl.store(moments + 2 * at, mean)
+        tl.store(moments + 2 * at + 1, rstd)
+        if half == 0 and normed_new is not None:  # the backward pass's own copy, which lets the old half be freed
+            tl.store(normed_new + at * W + cols, h * rstd, mask)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit
 def _add_norm_backward(
-    grad_out, grad_normed, grad_drift, normed, moments, grad_stream, grad_branch, grad_prompts, count,
-    N: tl.constexpr, K: tl.constexpr, W: tl.constexpr, ROWS: tl.constexpr, REVERSE: tl.constexpr, EVICT: tl.constexpr,
+    grad_out, grad_normed, grad_drift, normed, moments, grad_stream, grad_branch, grad_prompts,
+    N: tl.constexpr, K: tl.constexpr, W: tl.constexpr,
 ):  # fmt: skip
-    rows = (
-        (tl.num_programs(0) - 1 - tl.program_id(0) if REVERSE else tl.program_id(0)) * ROWS
-        + tl.arange(0, ROWS)[:, None]
-    ).to(tl.int64)
-    cols = tl.arange(0, triton.next_power_of_2(W))[None, :]
-    mask = (rows < count) & (cols < W)
-    at = rows * W + cols
-    total = tl.load(grad_out + at, mask, other=0.0, eviction_policy=EVICT)
+    row = tl.program_id(0).to(tl.int64)
+    cols = tl.arange(0, triton.next_power_of_2(W))
+    at, mask = row * W + cols, cols < W
+    total = tl.load(grad_out + at, mask, other=0.0)
     if grad_drift is not None:
-        pooled = tl.load(grad_drift + at, mask, other=0.0, eviction_policy=EVICT)
-    grad = tl.load(grad_normed + at, mask, other=0.0, eviction_policy=EVICT).to(tl.float32)
-    h = tl.load(normed + at, mask, other=0.0, eviction_policy=EVICT).to(tl.float32)
-    rstd = tl.load(moments + 2 * rows + 1, rows < count, other=0.0)
-    total += rstd * (grad - (tl.sum(grad, 1, keep_dims=True) + h * tl.sum(grad * h, 1, keep_dims=True)) / W)
+        pooled = tl.load(grad_drift + at, mask, other=0.0)
+    grad = tl.load(grad_normed + at, mask, other=0.0).to(tl.float32)
+    h = tl.load(normed + at, mask, other=0.0).to(tl.float32)
+    total += tl.load(moments + 2 * row + 1) * (grad - (tl.sum(grad) + h * tl.sum(grad * h)) / W)
     if K > 0:
-        prompt = rows % N - (N - K)
-        tl.store(grad_prompts + (rows // N * K + prompt) * W + cols, total, mask & (prompt >= 0))
-        total = tl.where(prompt < 0, total, 0.0)
+        prompt = tl.program_id(0) % N - (N - K)
+        if prompt >= 0:
+            tl.store(grad_prompts + (row // N * K + prompt) * W + cols, total, mask)
+            total = tl.zeros_like(total)
     if grad_drift is not None:
         total += pooled.to(tl.float32)
-    tl.store(grad_stream + at, total, mask, eviction_policy=EVICT)
+    tl.store(grad_stream + at, total, mask)
     if grad_branch is not None:
         tl.store(grad_branch + at, total, mask)
-
-
-TUNED = {"ROWS": 1, "num_warps": 4, "REVERSE": False, "EVICT": ""}
 
 
 def _if_filled(tensor: Tensor) -> Tensor | None:
@@ -138,10 +126,10 @@ def forward_op(
     _, tokens, width = stream.shape
     count, replaced = batch * tokens, 0 if prompts is None else prompts.shape[1]
     inputs = (None if tensor is None else tensor.contiguous() for tensor in (stream, branch, prompts))
-    _add_norm_forward[(triton.cdiv(count, TUNED["ROWS"]),)](
+    _add_norm_forward[(count,)](
         *inputs, *map(_if_filled, outputs), count, stream.shape[0] * tokens - count,
         0 if prompts is None else (len(prompts) - 1) * replaced, eps,
-        N=tokens if replaced else 0, K=replaced, W=width, HALVES=halves, **TUNED,
+        N=tokens if replaced else 0, K=replaced, W=width, HALVES=halves, num_warps=4,
     )  # fmt: skip
     return outputs
 
@@ -167,9 +155,9 @@ def backward_op(
     outputs = _backward_outputs(grad_out, grad_normed, grad_drift, normed, moments, replaced, to_branch)
     batch, tokens, width = normed.shape
     grads = (None if grad is None else grad.contiguous() for grad in (grad_out, grad_normed, grad_drift))
-    _add_norm_backward[(triton.cdiv(batch * tokens, TUNED["ROWS"]),)](
-        *grads, normed, moments, *map(_if_filled, outputs), batch * tokens,
-        N=tokens if replaced else 0, K=replaced, W=width, **TUNED,
+    _add_norm_backward[(batch * tokens,)](
+        *grads, normed, moments, *map(_if_filled, outputs),
+        N=tokens if replaced else 0, K=replaced, W=width, num_warps=4,
     )  # fmt: skip
     return outputs
 

@@ -131,9 +131,6 @@ def _mlp_backward(grad, down, slope, grad_z, W: tl.constexpr, H: tl.constexpr):
     grad_z.store([row, col], (_product(grad, down, row, col, W, wide)[0] * slope.load([row, col])).to(grad.dtype))
 
 
-PERSIST = [2]
-
-
 class _Tiles(NamedTuple):
     rows: int
     cols: int
@@ -175,8 +172,11 @@ def forward_op(
     tiles, (batch, tokens, width) = _Tiles.choose(x), x.shape
     source, weight, *outputs = tiles.describe(x, up, hidden, slope, strip=32)
     adapter, programs = 0 if sums is None else len(sums), tiles.count(hidden)
-    if tiles.rows == 128 and x.is_cuda:  # two stay on each multiprocessor, and load a tile while finishing the last
-        programs = min(programs, PERSIST[0] * torch.cuda.get_device_properties(x.device).multi_processor_count)
+    if tiles.rows == 128 and x.is_cuda:
+        # Given enough tiles, two programs stay on each multiprocessor and load a tile while finishing the last.
+        # With fewer, one program per tile is as fast, and lets another stream's kernels in between.
+        resident = 2 * torch.cuda.get_device_properties(x.device).multi_processor_count
+        programs = resident if programs >= 6 * resident else programs
     _mlp_forward[(programs,)](
         source, weight, bias, *outputs, TensorDescriptor.from_tensor(up, [adapter, tiles.depth]) if adapter else None,
         moments, sums, batch * tokens, keep * tokens,

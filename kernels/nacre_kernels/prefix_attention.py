@@ -35,10 +35,10 @@ def reference(qkv: Tensor, prefix: Tensor | None, heads: int, queries: int) -> T
 
 
 @triton.jit
-def _place(COUNT: tl.constexpr, OUTER: tl.constexpr, H: tl.constexpr, REVERSE: tl.constexpr):
+def _place(COUNT: tl.constexpr, OUTER: tl.constexpr, H: tl.constexpr):
     """This program's image and head, and its rows among COUNT."""
     tiles: tl.constexpr = (COUNT + OUTER - 1) // OUTER
-    program = tl.num_programs(0) - 1 - tl.program_id(0) if REVERSE else tl.program_id(0)
+    program = tl.program_id(0)
     return program // tiles // H, program // tiles % H, program % tiles * OUTER + tl.arange(0, OUTER)
 
 
@@ -91,10 +91,10 @@ def _softmax_step(scores, v, top, mass, total, D: tl.constexpr):
 def _attention_forward(
     qkv, prefix, old_qkv, old_prefix, out, out_rows, lse, batch, group,
     N: tl.constexpr, P: tl.constexpr, Q: tl.constexpr, H: tl.constexpr, D: tl.constexpr,
-    OUTER: tl.constexpr, INNER: tl.constexpr, TAIL: tl.constexpr, REVERSE: tl.constexpr,
+    OUTER: tl.constexpr, INNER: tl.constexpr, TAIL: tl.constexpr,
 ):  # fmt: skip
     W: tl.constexpr = H * D
-    stacked, head, rows = _place(Q, OUTER, H, REVERSE)
+    stacked, head, rows = _place(Q, OUTER, H)
     image = stacked
     if out_rows is not None:
         image, qkv = tl.where(stacked < batch, stacked, stacked - batch), tl.where(stacked < batch, qkv, old_qkv)
@@ -134,11 +134,11 @@ def _query_step(scores, k, v, grad, lse, delta, total, D: tl.constexpr):
 def _attention_backward_queries(
     qkv, prefix, out, lse, grad_out, delta, grad_qkv, group,
     N: tl.constexpr, P: tl.constexpr, Q: tl.constexpr, H: tl.constexpr, D: tl.constexpr,
-    OUTER: tl.constexpr, INNER: tl.constexpr, TAIL: tl.constexpr, REVERSE: tl.constexpr,
+    OUTER: tl.constexpr, INNER: tl.constexpr, TAIL: tl.constexpr,
 ):  # fmt: skip
     """Writes delta = Σ out · grad_out for the next kernel, and the queries' gradient if it is wanted."""
     W: tl.constexpr = H * D
-    image, head, rows = _place(Q, OUTER, H, REVERSE)
+    image, head, rows = _place(Q, OUTER, H)
     qkv = _start(qkv, image, head, N, 3 * W, D)
     if P > 0:
         prefix = _start(prefix, image // group, head, P, 2 * W, D)
@@ -177,12 +177,12 @@ def _key_step(k, v, qkv, grad_out, lse, delta, rows, inside, grad_k, grad_v, W: 
 def _attention_backward_keys(
     qkv, prefix, lse, grad_out, delta, grad_qkv, grad_prefix, group,
     N: tl.constexpr, P: tl.constexpr, Q: tl.constexpr, H: tl.constexpr, D: tl.constexpr,
-    OUTER: tl.constexpr, INNER: tl.constexpr, TAIL: tl.constexpr, REVERSE: tl.constexpr,
+    OUTER: tl.constexpr, INNER: tl.constexpr, TAIL: tl.constexpr,
 ):  # fmt: skip
     """Writes the gradient of the keys and values: each image's prefix, and its own tokens if they are wanted."""
     W: tl.constexpr = H * D
     skipped: tl.constexpr = N if grad_qkv is None else 0
-    image, head, rows = _place(N + P - skipped, OUTER, H, REVERSE)
+    image, head, rows = _place(N + P - skipped, OUTER, H)
     rows += skipped
     qkv, grad_out = _start(qkv, image, head, N, 3 * W, D), _start(grad_out, image, head, Q, W, D)
     if P > 0:
@@ -211,9 +211,6 @@ def _attention_backward_keys(
             _store(grad_prefix + W, rows - N, inside, grad_v, 2 * W, D)
 
 
-TUNED = {"forward": (32, 3, None, False), "queries": (32, 3, None, False), "keys": (32, 3, None, False)}
-
-
 def _outer(qkv: Tensor) -> int:
     """The same in all three kernels, which pad the per-query statistics to it."""
     return 16 if qkv.dtype == torch.float32 else 64
@@ -222,15 +219,10 @@ def _outer(qkv: Tensor) -> int:
 def _launch(kernel: Any, images: int, rows: int, tokens: int, extra: int, *args: Any, **shape: int) -> None:
     """Covers `rows` rows of each image and head, each against `tokens` + `extra` rows of the other side."""
     outer = _outer(args[0])
-    inner, stages, registers, reverse = TUNED[kernel.__name__.rpartition("_")[2]]
-    if args[0].dtype == torch.float32:
-        inner, stages = 16, 1
-    elif shape["D"] > 64:
-        inner, stages = 16, 2
+    inner, stages = (16, 1) if args[0].dtype == torch.float32 else (16, 2) if shape["D"] > 64 else (32, 3)
     tail = min(inner, max(16, triton.next_power_of_2(tokens % inner + extra)))
-    kernel[(images * shape["H"] * triton.cdiv(rows, outer),)](
-        *args, **shape, OUTER=outer, INNER=inner, TAIL=tail, num_warps=4, num_stages=stages, maxnreg=registers, REVERSE=reverse
-    )
+    grid = (images * shape["H"] * triton.cdiv(rows, outer),)
+    kernel[grid](*args, **shape, OUTER=outer, INNER=inner, TAIL=tail, num_warps=4, num_stages=stages)
 
 
 def _shape(qkv: Tensor, prefix: Tensor | None, heads: int, queries: int) -> dict[str, int]:

@@ -1,0 +1,31 @@
+"""Accuracy with real weights on a part of CIFAR-100."""
+
+import pytest
+
+from bench.datasets import write_cifar100
+from data_shards.pack import pack
+from engine.train import main
+from tests.commands import read_results
+
+TINY = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+BASE = "vit_base_patch16_224.augreg_in21k"
+
+
+@pytest.fixture(scope="module")
+def twenty_classes(real_data, tmp_path_factory):
+    root = tmp_path_factory.mktemp("cifar")
+    return pack(write_cifar100(real_data, root / "folder", 20, 30, 20), root / "shards", progress=False).folder
+
+
+def run(shards, out, *flags):
+    main(list(map(str, ["--shards", shards, "--out", out, "--tasks", 4, "--preprocess", "pilot", "--device", "cpu", *flags])))
+    return read_results(out)
+
+
+# Computed with timm and torchvision alone.
+@pytest.mark.parametrize(("backbone", "curve"), [(TINY, [83.0, 82.5, 78.33, 76.75])])
+def test_simplecil_gives_the_reference_curve(twenty_classes, tmp_path, backbone, curve):
+    results = run(twenty_classes, tmp_path, "--method", "simplecil", "--backbone", backbone)
+    assert results["class_order"][:5] == ["butterfly", "bee", "bed", "bicycle", "bridge"]
+    for task, (actual, expected) in enumerate(zip(results["curve"], curve, strict=True), 1):
+        assert actual == pytest.approx(expected, abs=1.01 / task)  # one image
