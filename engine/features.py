@@ -37,6 +37,10 @@ def training_features(method: Method, task: Task, preprocess: Preprocess) -> Ite
     require_finite(total)
 
 
+def tested_classes(shards: ShardSet) -> set[str]:
+    return {shards.classes[label] for label in np.unique(shards.test["label"])}
+
+
 @dataclass
 class _Part:
     """This rank's test images of some classes, and each frozen branch's outputs for them, batch by batch."""
@@ -49,20 +53,33 @@ class _Part:
 class TestSet:
     __test__ = False
 
-    def __init__(self, method: Method, preprocess: Preprocess) -> None:
+    def __init__(self, method: Method, preprocess: Preprocess, once: bool = False) -> None:
+        """With `once`, no image or feature is kept for a later pass."""
         self.method, self.preprocess, self.runtime = method, preprocess, method.vit.runtime
-        self.budget = Budget(self.runtime)
+        self.budget = None if once else Budget(self.runtime)
         self.parts: list[_Part] = []
+        self.tasks = 0  # how many `cover` has seen
 
-    def add(self, shards: ShardSet, classes: Sequence[str], first_label: int) -> None:
+    def cover(self, sources: Sequence[ShardSet], tasks: Sequence[Sequence[str]]) -> None:
+        """Adds the tasks that are new since the last call. Each class takes the first source that tests it."""
+        for n in range(self.tasks, len(tasks)):
+            missing = set(tasks[n])
+            for shards in sources:
+                found = missing & tested_classes(shards)
+                self.add(shards, tasks[n], sum(map(len, tasks[:n])), found)
+                missing -= found
+        self.tasks = len(tasks)
+
+    def add(self, shards: ShardSet, classes: Sequence[str], first_label: int, only: set[str] | None = None) -> None:
         """Adds the test images of `classes`, whose labels in the model count up from `first_label`."""
         world = self.runtime.world
-        samples, labels = (array[world.rank :: world.size] for array in select(shards, shards.test, classes))
+        chosen = [n for n, name in enumerate(classes) if only is None or name in only]
+        selected = select(shards, shards.test, [classes[n] for n in chosen])
+        samples, positions = (array[world.rank :: world.size] for array in selected)
         if len(samples):
             reread = any(branch.frozen is None for branch in self.method.branches())
-            self.parts.append(
-                _Part(Images(shards, samples, self.runtime, self.budget if reread else None), labels + first_label)
-            )
+            images = Images(shards, samples, self.runtime, self.budget if reread else None)
+            self.parts.append(_Part(images, first_label + np.array(chosen)[positions]))
 
     @torch.no_grad()
     def confusion(self) -> Counter[tuple[int, int]]:
@@ -97,7 +114,7 @@ class TestSet:
                 assert piece is not None
                 if frozen and n not in part.frozen:
                     piece = frozen(piece)
-                    if batch == 0 and self.budget.take(piece.nbytes * len(chunks), piece.device):
+                    if batch == 0 and self.budget and self.budget.take(piece.nbytes * len(chunks), piece.device):
                         kept[n] = []
                     kept.get(n, []).append(piece)
                 pieces.append(head(piece) if head else piece)

@@ -3,12 +3,32 @@
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
+from typing import TypedDict
 
 MOST_CONFUSED = 20
 
 
-def score(confusion: Counter[tuple[int, int]], tasks: Sequence[Sequence[str]]) -> dict[str, Any]:
+class ClassScore(TypedDict):
+    accuracy: float | None
+    images: int
+
+
+class Confusion(TypedDict):
+    true: str
+    predicted: str
+    images: int
+
+
+class Scores(TypedDict):
+    accuracy: float | None
+    by_task: list[float | None]
+    test_images: int
+    by_class: dict[str, ClassScore]
+    untested_classes: list[str]  # those that the model knows, but that had no test image
+    most_confused: list[Confusion]
+
+
+def score(confusion: Counter[tuple[int, int]], tasks: Sequence[Sequence[str]]) -> Scores:
     """Summarises counts of (true, predicted) labels, which are positions among all the tasks' classes."""
     names = [name for task in tasks for name in task]
     seen: Counter[str] = Counter()
@@ -26,6 +46,7 @@ def score(confusion: Counter[tuple[int, int]], tasks: Sequence[Sequence[str]]) -
         "by_task": [accuracy(task) for task in tasks],
         "test_images": seen.total(),
         "by_class": {name: {"accuracy": accuracy([name]), "images": seen[name]} for name in names if seen[name]},
+        "untested_classes": [name for name in names if not seen[name]],
         "most_confused": [
             {"true": names[true], "predicted": names[predicted], "images": -count}
             for count, true, predicted in mistakes[:MOST_CONFUSED]

@@ -3,7 +3,7 @@
 import dataclasses
 import pkgutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,6 +19,7 @@ from engine.errors import NacreError
 from engine.features import training_features
 from engine.methods import METHODS
 from engine.methods.base import Method
+from engine.results import some_of
 from engine.runtime.device import Runtime
 from engine.settings import Settings
 from engine.training import Supervisor, train_task
@@ -44,6 +45,11 @@ def advice_if_out_of_memory(advice: str) -> Iterator[None]:
         raise NacreError(f"the GPU ran out of memory; {advice}, or lower --cache-gb") from error
 
 
+def refuse_known(classes: Iterable[str], tasks: list[list[str]]) -> None:
+    if known := sorted(set(classes) & {name for task in tasks for name in task}):
+        raise NacreError(f"the model already knows {some_of(known)}; add only new classes")
+
+
 class Model:
     def __init__(self, settings: Settings, pretrained: Pretrained, runtime: Runtime) -> None:
         """`settings` must have been through `planned_for`."""
@@ -51,19 +57,17 @@ class Model:
         self.vit = vit = FrozenViT(pretrained, runtime)
         self.settings = dataclasses.replace(settings, backbone=vit.name)
         self.preprocess = Preprocess.named(settings.preprocess, vit.image_size, vit.mean, vit.std)
-        with _seeded(settings.seed):
-            self.method = method_type(settings.method)(vit, self.settings).to(runtime.device)
+        self._forget()
+
+    def _forget(self) -> None:
+        with _seeded(self.settings.seed):
+            self.method = method_type(self.settings.method)(self.vit, self.settings).to(self.runtime.device)
         self.tasks: list[list[str]] = []
 
     @property
     def classes(self) -> list[str]:
         """In the order of the scores."""
         return [name for task in self.tasks for name in task]
-
-    def refuse_known(self, classes: list[str]) -> None:
-        if known := sorted(set(classes) & set(self.classes)):
-            more = f" and {len(known) - 5} more" if len(known) > 5 else ""
-            raise NacreError(f"the model already knows {', '.join(map(repr, known[:5]))}{more}; add only new classes")
 
     def begin(self, classes: list[str]) -> None:
         self.tasks.append(classes)
@@ -73,7 +77,6 @@ class Model:
 
     def learn(self, task: Task, clock: "Clock", supervisor: Supervisor, progress: bool) -> dict[str, Any]:
         """Learns one task, whose images have been waited for, and returns a record of it."""
-        self.refuse_known(task.classes)
         method = self.method
         self.begin(task.classes)
         schedule = method.schedule()
@@ -105,7 +108,20 @@ class Model:
             raise NacreError(f"the saved model does not fit its settings: {sorted(held.keys() ^ tensors.keys())[0]}")
         for name, tensor in held.items():
             tensor.data = tensors[name].to(self.runtime.device)
-        self.method.freeze()
+        if tasks:
+            self.method.freeze()
+
+    @contextmanager
+    def undone_on_failure(self) -> Iterator[None]:
+        """Learning changes tensors in place, so a copy of them waits on the host."""
+        tasks = list(self.tasks)
+        tensors = {name: tensor.to("cpu", copy=True) for name, tensor in self.method.state_dict().items()}
+        try:
+            yield
+        except BaseException:
+            self._forget()
+            self.restore(tasks, tensors)
+            raise
 
 
 class Clock:

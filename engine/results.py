@@ -1,7 +1,7 @@
-"""`results.json`, derived from a run's checkpoint."""
+"""`results.json`, derived from a model's description, and the lines that report it."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -15,7 +15,7 @@ def versions() -> dict[str, str]:
 
 
 def results_of(description: Mapping[str, Any]) -> dict[str, Any]:
-    history, run, evaluation = description["history"], description["run"], description["evaluation"]
+    history, evaluation = description["history"], description["evaluation"]
     curve, matrix = [task["accuracy"] for task in history], [task["by_task"] for task in history]
     seconds: Counter[str] = Counter()
     for task in history:
@@ -30,13 +30,14 @@ def results_of(description: Mapping[str, Any]) -> dict[str, Any]:
         "final_accuracy": curve[-1],
         "forgetting": metrics.forgetting(matrix),
         "matrix": matrix,
-        "finished": description["tasks"] == run["plan"],
+        "finished": "run" not in description or description["tasks"] == description["run"]["plan"],
         "by_class": evaluation["by_class"],
+        "untested_classes": evaluation["untested_classes"],
         "most_confused": evaluation["most_confused"],
         "config": {**description["settings"], **description["environment"]["config"]},
         "path": description["environment"]["path"],
         "versions": description["environment"]["versions"],
-        "hashes": {"weights": description["backbone"]["sha256"], "data": run["data"]},
+        "hashes": {"weights": description["backbone"]["sha256"], "data": description["data"]},
         "seconds": {phase: round(total, 3) for phase, total in seconds.items()},
         "images_per_second": {
             "train": round(trained / seconds["train"], 1) if trained and seconds["train"] else None,
@@ -46,16 +47,30 @@ def results_of(description: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def flags_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A nested config by the names of its flags, such as `pearl.slice-rows`."""
+    flags = {}
+    for name, value in config.items():
+        inner = {f".{k}": v for k, v in flags_of(value).items()} if isinstance(value, dict) else {"": value}
+        flags |= {name.replace("_", "-") + k: v for k, v in inner.items()}
+    return flags
+
+
 def percent(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.2f}%"
+
+
+def some_of(names: Sequence[str], shown: int = 5) -> str:
+    return ", ".join(map(repr, names[:shown])) + (f" and {len(names) - shown} more" if len(names) > shown else "")
 
 
 def task_line(number: int, total: int, classes: int, record: Mapping[str, Any]) -> str:
     accuracy = (
         f"accuracy {percent(record['accuracy']):>7}" if record["test_images"] else "nothing evaluated: no test images"
     )
-    seconds = sum(record["seconds"].values())
-    return f"task {number:>{len(str(total))}}/{total}  {classes:>4} classes  {accuracy}  {seconds:6.1f} s"
+    seconds, tested = sum(record["seconds"].values()), record["test_classes"]
+    line = f"task {number:>{len(str(total))}}/{total}  {classes:>4} classes  {accuracy}  {seconds:6.1f} s"
+    return line + (f"  ({tested} tested)" if 0 < tested < classes else "")
 
 
 def summary_line(results: Mapping[str, Any]) -> str:
@@ -63,5 +78,5 @@ def summary_line(results: Mapping[str, Any]) -> str:
         return "nothing was evaluated, because there are no test images"
     names = {"average": "average_accuracy", "final": "final_accuracy", "forgetting": "forgetting"}
     line = "  ".join(f"{label} {percent(results[key])}" for label, key in names.items())
-    covered, classes = len(results["by_class"]), len(results["class_order"])
-    return line + (f"  (over the {covered} of {classes} classes that have test images)" if covered < classes else "")
+    untested = results["untested_classes"]
+    return line + (f"  (without {some_of(untested)}: no test images)" if untested else "")

@@ -15,7 +15,6 @@ from torch import Tensor
 from engine.backbone.load import Pretrained, load_pretrained
 from engine.errors import NacreError
 from engine.model import Model
-from engine.runtime.device import Runtime
 from engine.settings import Settings
 
 FORMAT_VERSION = 1
@@ -81,14 +80,18 @@ def describe(model: Model, own_backbone: bool) -> dict[str, Any]:
 
 
 def write_model(folder: Path, tensors: Mapping[str, Tensor], description: Mapping[str, Any]) -> None:
-    """Writes the model, then `model.json`, a readable copy of what `describe` said about it."""
+    """Writes the model, then the summaries that are derived from its description."""
     write_tensors(folder / MODEL_FILE, tensors, description)
     write_summary(folder, description)
 
 
 def write_summary(folder: Path, description: Mapping[str, Any]) -> None:
+    """`model.json`, a readable copy of what `describe` said, and the TensorBoard log."""
+    from engine.board import write_events  # only writers wait for TensorBoard's import
+
     summary = {key: description[key] for key in ("settings", "backbone", "preprocess", "tasks")}
     write_json(folder / "model.json", {"format_version": FORMAT_VERSION, **summary})
+    write_events(folder, description["history"])
 
 
 def write_backbone(folder: Path, pretrained: Pretrained) -> None:
@@ -124,7 +127,5 @@ class SavedModel:
             raise NacreError(f"the weights in {source} are not those that {self.folder} was trained on")
         return pretrained
 
-    def load(self, pretrained: Pretrained, runtime: Runtime, settings: Settings | None = None) -> Model:
-        model = Model(settings or self.settings, pretrained, runtime)
-        model.restore(self.description["tasks"], load_file(self.folder / MODEL_FILE))
-        return model
+    def tensors(self) -> dict[str, Tensor]:
+        return load_file(self.folder / MODEL_FILE)

@@ -1,0 +1,61 @@
+"""`python -m engine.evaluate RUN --shards DIR`"""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from tyro.conf import FlagCreatePairsOff
+
+from data_shards import cli
+from engine.errors import NacreError
+from engine.results import percent, some_of
+from engine.sources import as_shards
+from engine.use import InferenceFlags, say
+
+if TYPE_CHECKING:
+    from engine.learner import Evaluation
+
+NAMES_SHOWN = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command(InferenceFlags):
+    """Score a run's model on labelled images, overall and per class. Classes are matched by name."""
+
+    shards: str
+    """A folder made by `python -m data_shards.pack`, or a folder of class folders."""
+    split: Literal["test", "all"] = "test"
+    """Which images to score. A set with no test split is scored whole."""
+    json: FlagCreatePairsOff[bool] = False
+    """Print one JSON object instead of the table."""
+
+
+def _lines(evaluation: "Evaluation") -> Iterator[str]:
+    yield "accuracy  images  class"
+    for name, score in sorted(evaluation["by_class"].items()):
+        yield f"{percent(score['accuracy']):>8}  {score['images']:>6}  {name}"
+    if untested := evaluation["untested_classes"]:
+        yield f"not covered, for want of images: {some_of(sorted(untested), NAMES_SHOWN)}"
+    if unknown := evaluation["unknown_classes"]:
+        yield f"left out, as the model does not know them: {some_of(unknown, NAMES_SHOWN)}"
+    covered = len(evaluation["by_class"])
+    images = "test images" if evaluation["split"] == "test" else "images (the whole set, not a test split)"
+    yield (
+        f"accuracy {percent(evaluation['accuracy'])} on {evaluation['test_images']:,} {images} "
+        f"of {covered} of the model's {covered + len(untested)} classes"
+    )
+
+
+def evaluate(command: Command) -> None:
+    with as_shards(command.shards, progress=True) as shards:
+        evaluation = command.load().evaluate(shards, split=command.split)
+    say(json.dumps(evaluation) if command.json else "\n".join(_lines(evaluation)))
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    cli.run(Command, evaluate, prog="python -m engine.evaluate", errors=(NacreError,), args=args)
+
+
+if __name__ == "__main__":
+    main()

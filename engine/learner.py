@@ -1,0 +1,218 @@
+"""The Python API, which the commands are built on."""
+
+import dataclasses
+import tempfile
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from data_shards.index import ShardSet
+from engine import metrics
+from engine.backbone.load import load_pretrained
+from engine.command import TrainCommand
+from engine.data.tasks import Task, class_order
+from engine.errors import NacreError
+from engine.features import TestSet, tested_classes
+from engine.inference import Input, Prediction, Unreadable, classify
+from engine.model import Clock, Model, advice_if_out_of_memory, method_type, refuse_known
+from engine.results import RESULTS_FILE, results_of, some_of, versions
+from engine.runtime.device import Runtime
+from engine.settings import Hardware, Settings
+from engine.sources import PathLike, Source, as_shards
+from engine.storage import SavedModel, describe, write_backbone, write_json, write_model
+from engine.training import Supervisor
+
+
+class Evaluation(metrics.Scores):
+    split: str  # which of the source's images were scored: "test" or "all"
+    unknown_classes: list[str]  # those that had images, but that the model does not know; they are left out
+
+
+class Learner:
+    """A classifier that keeps learning. Start with `Learner.create` or `Learner.load`."""
+
+    def __init__(
+        self, settings: Settings, runtime: Runtime, weights: PathLike | None, saved: SavedModel | None = None
+    ) -> None:
+        file = None if weights is None else Path(weights)
+        pretrained = saved.pretrained(file) if saved else load_pretrained(settings.backbone, settings.image_size, file)
+        self.model = Model(settings, pretrained, runtime)
+        # Weights that did not come from the hub are saved with the model.
+        self.own_backbone = pretrained if file or (saved and saved.own_backbone) else None
+        self.origin = {"from": saved and str(saved.folder), "weights": file and str(file), "order_seed": None}
+        self.description: dict[str, Any] = {"history": [], "data": []}  # as of the last finished task
+        if saved:
+            self.model.restore(saved.description["tasks"], saved.tensors())
+            self.description = {key: value for key, value in saved.description.items() if key != "run"}
+
+    @classmethod
+    def create(
+        cls,
+        settings: Settings = Settings(),
+        *,
+        hardware: Hardware = Hardware(),
+        weights: PathLike | None = None,
+        planned_tasks: int = 10,
+    ) -> "Learner":
+        """A learner that knows no class. `planned_tasks` sizes each task's share of a prompt pool; it is no limit."""
+        if planned_tasks < 1:
+            raise NacreError(f"planned_tasks must be at least 1, not {planned_tasks}")
+        return cls(settings.planned_for(planned_tasks), _runtime(settings, hardware), weights)
+
+    @classmethod
+    def load(cls, folder: PathLike, *, hardware: Hardware = Hardware(), weights: PathLike | None = None) -> "Learner":
+        """The model of a run or of `save`. `weights` is a local copy of its backbone, instead of the download."""
+        saved = SavedModel.open(Path(folder))
+        return cls(saved.settings, _runtime(saved.settings, hardware), weights, saved)
+
+    @property
+    def classes(self) -> list[str]:
+        """In the order in which they were learnt."""
+        return self.model.classes
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """A record of each task, as under `tasks` in results.json."""
+        return self.description["history"]
+
+    def learn(
+        self,
+        source: Source,
+        *,
+        classes: Sequence[str] | None = None,
+        tests: Sequence[Source] = (),
+        progress: bool = True,
+    ) -> metrics.Scores:
+        """Learns the source's classes, or those of them in `classes`, as one task. A failure changes nothing.
+
+        Returns the scores on the test images in `source` and, for the other classes, in `tests`.
+        """
+        if isinstance(tests, Source) or isinstance(classes, str):
+            raise NacreError("classes and tests each take a list")
+        model = self.model
+        with ExitStack() as stack:
+            sources = [stack.enter_context(as_shards(each, progress)) for each in (source, *tests)]
+            offered = sources[0].classes
+            names = class_order(offered, TrainCommand.order_seed) if classes is None else list(dict.fromkeys(classes))
+            if missing := [name for name in names if name not in offered]:
+                raise NacreError(f"the source has no class {some_of(missing)}")
+            if not names:
+                raise NacreError("classes is empty")
+            refuse_known(names, model.tasks)
+            clock, task = Clock(model.runtime), Task.start(sources[0], names, model.runtime)
+            stack.callback(task.images.cancel)
+            task.images.wait()
+            clock.lap("decode")
+            self.origin |= {"shards": str(source.folder if isinstance(source, ShardSet) else source)}
+            with model.undone_on_failure():
+                test_set = TestSet(model.method, model.preprocess, once=True)
+                return self.learn_task(task, sources, test_set, clock, Supervisor(), progress)
+
+    def learn_task(
+        self,
+        task: Task,
+        sources: Sequence[ShardSet],
+        tests: TestSet,
+        clock: Clock,
+        supervisor: Supervisor,
+        progress: bool,
+    ) -> metrics.Scores:
+        """The step that `learn` shares with a run: learn a decoded task, score all classes so far, record both."""
+        model, runtime = self.model, self.model.runtime
+        tests.cover(sources, [*model.tasks, task.classes])
+        record = model.learn(task, clock, supervisor, progress)
+        scores = self._score(tests)
+        clock.lap("evaluate")
+        record |= {
+            "accuracy": scores["accuracy"],
+            "by_task": scores["by_task"],
+            "test_images": scores["test_images"],
+            "test_classes": len(scores["by_class"]),
+            "seconds": clock.laps,
+        }
+        config = {
+            "tasks": len(model.tasks),
+            **self.origin,
+            "image_size": model.vit.image_size,
+            "precision": runtime.precision,
+            "device": str(runtime.device),
+            "ranks": runtime.world.size,
+        }
+        self.description = describe(model, self.own_backbone is not None) | {
+            "history": [*self.history, record],
+            "data": list(dict.fromkeys([*self.description["data"], *(shards.digest for shards in sources)])),
+            "evaluation": scores,
+            "environment": {"config": config, "path": str(runtime), "versions": versions()},
+        }
+        return scores
+
+    def predict(self, images: Input | Iterable[Input], *, top: int = 5) -> list[Prediction]:
+        """Classifies files, folders, PIL images and tensors of pixels. A file that cannot be read is an error."""
+        predictions = []
+        with closing(self.stream(images, top=top)) as results:
+            for result in results:
+                if isinstance(result, Unreadable):
+                    raise NacreError(str(result))
+                predictions.append(result)
+        return predictions
+
+    def stream(
+        self, images: Input | Iterable[Input], *, top: int = 5
+    ) -> Generator[Prediction | Unreadable, None, None]:
+        """As `predict`, but result by result, and going on past a file that cannot be read."""
+        self._require_classes()
+        if top < 1:
+            raise NacreError(f"top must be at least 1, not {top}")
+        return classify(self.model, images, top)
+
+    def evaluate(self, source: Source, *, split: Literal["test", "all"] = "test", progress: bool = True) -> Evaluation:
+        """Scores the source's test images, or all its images if it has no test split. Classes match by name."""
+        self._require_classes()
+        if split not in ("test", "all"):
+            raise NacreError(f'split must be "test" or "all", not {split!r}')
+        with as_shards(source, progress) as shards:
+            if split == "all" or not len(shards.test):
+                split, shards = "all", dataclasses.replace(shards, test=np.concatenate([shards.train, shards.test]))
+            present = tested_classes(shards)
+            if present.isdisjoint(self.classes):
+                raise NacreError(
+                    f"the model knows none of the classes to be scored ({some_of(sorted(present))}); "
+                    f"it knows {some_of(self.classes)}"
+                )
+            tests = TestSet(self.model.method, self.model.preprocess, once=True)
+            tests.cover([shards], self.model.tasks)
+            return {**self._score(tests), "split": split, "unknown_classes": sorted(present - set(self.classes))}
+
+    def save(self, folder: PathLike) -> None:
+        """Writes the files of a run into a new or empty folder, which appears whole or not at all."""
+        self._require_classes()
+        target = Path(folder).resolve()
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise NacreError(f"{folder} already exists and is never overwritten; choose another folder")
+        if target.is_mount() or target == Path.cwd():
+            raise NacreError(f"{folder} is a mount point or the current folder; give a new folder inside it")
+        description = self.description | describe(self.model, self.own_backbone is not None)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as scratch:
+            staged = Path(scratch, "model")  # a temporary folder itself is private to its owner
+            staged.mkdir()
+            if self.own_backbone:
+                write_backbone(staged, self.own_backbone)
+            write_model(staged, self.model.method.state_dict(), description)
+            write_json(staged / RESULTS_FILE, results_of(description))
+            staged.rename(target)  # fails if anything has been put there meanwhile
+
+    def _score(self, tests: TestSet) -> metrics.Scores:
+        with advice_if_out_of_memory("lower --eval-batch-size"):
+            return metrics.score(tests.confusion(), self.model.tasks)
+
+    def _require_classes(self) -> None:
+        if not self.model.tasks:
+            raise NacreError("this learner knows no class yet; call learn first")
+
+
+def _runtime(settings: Settings, hardware: Hardware) -> Runtime:
+    return Runtime.choose(hardware, method_type(settings.method).gpu_precision)
