@@ -90,7 +90,7 @@ class Learner:
 
         Returns the scores on the test images in `source` and, for the other classes, in `tests`.
         """
-        if isinstance(tests, Source) or isinstance(classes, str):
+        if isinstance(tests, str) or not isinstance(tests, Sequence) or isinstance(classes, str):
             raise NacreError("classes and tests each take a list")
         model = self.model
         with ExitStack() as stack:

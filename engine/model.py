@@ -107,7 +107,8 @@ class Model:
         if held.keys() != tensors.keys():
             raise NacreError(f"the saved model does not fit its settings: {sorted(held.keys() ^ tensors.keys())[0]}")
         for name, tensor in held.items():
-            tensor.data = tensors[name].to(self.runtime.device)
+            # A tensor mapped from a file is not aligned as a new one is, and BLAS would round it differently.
+            tensor.data = tensors[name].to(self.runtime.device, copy=True)
         if tasks:
             self.method.freeze()
 

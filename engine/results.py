@@ -8,6 +8,7 @@ from typing import Any
 from engine import metrics
 
 RESULTS_FILE = "results.json"
+RESULTS_VERSION = 1
 
 
 def versions() -> dict[str, str]:
@@ -23,7 +24,7 @@ def results_of(description: Mapping[str, Any]) -> dict[str, Any]:
     trained = sum(task["train_images"] * task["schedule"]["epochs"] for task in history if task["schedule"])
     fitted = sum(task["train_images"] for task in history)
     return {
-        "format_version": 1,
+        "format_version": RESULTS_VERSION,
         "class_order": [name for task in description["tasks"] for name in task],
         "curve": curve,
         "average_accuracy": metrics.mean(curve),
