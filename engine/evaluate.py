@@ -11,7 +11,7 @@ from data_shards import cli
 from engine.errors import NacreError
 from engine.results import percent, some_of
 from engine.sources import as_shards
-from engine.use import InferenceFlags, say
+from engine.use import InferenceFlags, collect_seldom, say
 
 if TYPE_CHECKING:
     from engine.learner import Evaluation
@@ -58,4 +58,5 @@ def main(args: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    collect_seldom()
     main()

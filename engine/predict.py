@@ -14,7 +14,7 @@ from tyro.conf import FlagCreatePairsOff, Positional, arg
 from data_shards import cli
 from engine.errors import NacreError
 from engine.settings import require_range
-from engine.use import InferenceFlags, say
+from engine.use import InferenceFlags, collect_seldom, say
 
 if TYPE_CHECKING:
     from engine.inference import Prediction
@@ -66,4 +66,5 @@ def main(args: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    collect_seldom()
     main()

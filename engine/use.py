@@ -1,5 +1,7 @@
 """What the commands that use a finished model share: its flags, loading it (and only then PyTorch), and printing."""
 
+import atexit
+import gc
 import math
 import os
 import signal
@@ -47,6 +49,12 @@ class InferenceFlags(ModelFlags):
     def hardware(self) -> Hardware:
         """Compiling would take longer than most of these commands run."""
         return Hardware(self.device, self.precision, compile=False, eval_batch_size=self.eval_batch_size)
+
+
+def collect_seldom() -> None:
+    """Searching PyTorch's objects for cycles, while it is imported and at exit, is a third of one prediction."""
+    gc.set_threshold(1_000_000)
+    atexit.register(gc.freeze)
 
 
 def say(line: str) -> None:
