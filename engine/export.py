@@ -10,7 +10,7 @@ from tyro.conf import Positional, arg
 
 from data_shards import cli
 from engine.errors import NacreError
-from engine.use import ModelFlags, say
+from engine.use import ModelFlags, collect_seldom, say
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,4 +42,5 @@ def main(args: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    collect_seldom()
     main()

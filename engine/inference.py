@@ -114,7 +114,8 @@ def _items(inputs: Input | Iterable[Input]) -> Iterator[_Item]:
         else:
             path = Path(given)
             try:
-                yield from (find_images(path) or [Unreadable(path, "holds no images")]) if path.is_dir() else [path]
+                found: Sequence[_Item] = find_images(path) if path.is_dir() else [path]
+                yield from found or [Unreadable(path, "holds no images")]
             except OSError as error:
                 yield Unreadable(path, str(error))
 

@@ -42,7 +42,12 @@ class Learner:
         self.model = Model(settings, pretrained, runtime)
         # Weights that did not come from the hub are saved with the model.
         self.own_backbone = pretrained if file or (saved and saved.own_backbone) else None
-        self.origin = {"from": saved and str(saved.folder), "weights": file and str(file), "order_seed": None}
+        # What results.json says about where the model came from.
+        self.origin: dict[str, Any] = {
+            "from": saved and str(saved.folder),
+            "weights": file and str(file),
+            "order_seed": None,
+        }
         self.description: dict[str, Any] = {"history": [], "data": []}  # as of the last finished task
         if saved:
             self.model.restore(saved.description["tasks"], saved.tensors())

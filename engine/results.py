@@ -50,7 +50,7 @@ def results_of(description: Mapping[str, Any]) -> dict[str, Any]:
 
 def flags_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """A nested config by the names of its flags, such as `pearl.slice-rows`."""
-    flags = {}
+    flags: dict[str, Any] = {}
     for name, value in config.items():
         inner = {f".{k}": v for k, v in flags_of(value).items()} if isinstance(value, dict) else {"": value}
         flags |= {name.replace("_", "-") + k: v for k, v in inner.items()}

@@ -26,7 +26,10 @@ def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
     """Whatever happens, `path` is either as it was or complete."""
     partial = path.with_name(path.name + ".partial")
     try:
+        partial.touch()
+        mode = partial.stat().st_mode
         write(partial)
+        partial.chmod(mode)  # safetensors leaves its files readable by their owner alone
         _sync(partial)
         partial.replace(path)
         _sync(path.parent)

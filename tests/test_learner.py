@@ -15,6 +15,7 @@ from data_shards.errors import ShardError
 from data_shards.pack import pack
 from engine import Learner, NacreError, evaluate, report
 from engine.methods import METHODS
+from engine.model import Model
 from tests.commands import environment, read_results, write_photos
 from tests.models import CPU, assert_same_tensors, contents, predictions, small_learner
 
@@ -46,6 +47,22 @@ def test_added_classes_equal_an_uninterrupted_run(train, parts, tmp_path, method
     for key in ("class_order", "curve", "matrix", "forgetting", "by_class"):
         assert read_results(third)[key] == read_results(whole)[key]
     assert contents(first) == before
+
+
+def test_an_addition_resumes(train, parts, tmp_path, monkeypatch):
+    def stop_at_the_last_task(model, *args):
+        if len(model.tasks) == 2:
+            raise KeyboardInterrupt
+        return learn(model, *args)
+
+    first, learn, flags = train("--shards", parts[0]), Model.learn, ("--tasks", 2, "--test-shards", parts[0])
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Model, "learn", stop_at_the_last_task)
+        add(first, parts[1], tmp_path / "resumed", *flags)
+    assert not read_results(tmp_path / "resumed")["finished"]
+    resumed, straight = (add(first, parts[1], tmp_path / name, *flags) for name in ("resumed", "straight"))
+    assert_same_tensors(resumed, straight)
+    assert read_results(resumed)["matrix"] == read_results(straight)["matrix"]
 
 
 def test_results_say_which_classes_were_tested(train, parts, shards, tmp_path, capsys):
@@ -169,6 +186,7 @@ def test_nothing_is_saved_over_and_a_failed_save_leaves_nothing(learner, train, 
             learner.save(taken)
     assert contents(run) == before
     learner.save(tmp_path / "saved")
+    assert len({path.stat().st_mode for path in (tmp_path / "saved").iterdir()}) == 1
     assert "it is a saved model" in refusal(train, out="saved")
 
     def full_disk(*_):
