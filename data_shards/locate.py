@@ -30,6 +30,10 @@ def open_shards(location: str, choices: Choices | None = None) -> ShardSet:
     return shards
 
 
+def holds_shards(folder: Path) -> bool:
+    return folder.is_dir() and ((folder / TABLE_FILE).exists() or _is_foreign(folder))
+
+
 def without_credentials(location: str) -> str:
     """`location` as it may be shown or stored: a URL loses its user, password and query."""
     if "://" not in location:

@@ -1,6 +1,7 @@
 """A run's folder: its lock, its checkpoints, and the pause that SIGTERM or Ctrl-C asks for."""
 
 import fcntl
+import shutil
 import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +17,7 @@ from torch import Tensor
 from engine.errors import NacreError
 from engine.results import RESULTS_FILE, results_of
 from engine.runtime.device import Runtime
-from engine.storage import MODEL_FILE, read_description, write_json, write_model, write_summary, write_tensors
+from engine.storage import MODEL_FILE, PARTIAL, read_description, write_json, write_model, write_summary, write_tensors
 from engine.training import Supervisor
 
 PROGRESS_FILE = "progress.safetensors"
@@ -54,8 +55,8 @@ class Checkpoints(Supervisor):
                 for name in (RESULTS_FILE, "model.json"):
                     if (self.folder / name).exists() and not (self.folder / MODEL_FILE).exists():
                         raise NacreError(f"{self.folder} has a {name} but no {MODEL_FILE}; give another --out")
-                for leftover in self.folder.glob("*.partial"):
-                    leftover.unlink()
+                for leftover in self.folder.glob(f"*{PARTIAL}"):
+                    shutil.rmtree(leftover)
             for number in (signal.SIGINT, signal.SIGTERM):
                 stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
             try:

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import tyro
 
+from engine.recipes import RECIPES
 from engine.settings import Hardware, Settings, require_range
 
 
@@ -14,8 +15,12 @@ from engine.settings import Hardware, Settings, require_range
 class TrainCommand:
     """Learn classes task by task on a frozen ViT. With no --shards, runs a demo on handwritten digits."""
 
-    shards: Path | None = None
-    """A folder made by `python -m data_shards.pack`."""
+    shards: str | None = None
+    """A folder or URL with WebDataset shards, such as `python -m data_shards.pack` writes."""
+    recipe: str | None = None
+    """Start from the settings of a published result. Other flags still override them."""
+    list_recipes: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Show the recipes, and exit."""
     out: Path | None = None
     """The run's folder. Default: one under runs/, named after the flags. The same command resumes it."""
     weights: Path | None = None
@@ -28,9 +33,13 @@ class TrainCommand:
     """A JSON file with a list of class names for each task, instead of --tasks and --order-seed."""
     order_seed: int | None = 1993
     """Shuffles the sorted class names. None keeps them sorted."""
+    seeds: tuple[int, ...] = ()
+    """One run for each of these values of --seed, in subfolders of --out, and their mean and spread."""
+    order_seeds: tuple[int, ...] = ()
+    """Likewise for --order-seed. With --seeds, every combination runs."""
     parent: Annotated[Path | None, tyro.conf.arg(name="from")] = None
     """Add the shards' classes to this run's model, which is left untouched."""
-    test_shards: tuple[Path, ...] = ()
+    test_shards: tuple[str, ...] = ()
     """With --from: shards whose test images cover the classes learnt earlier."""
     checkpoint_seconds: float = 300.0
     """The time between checkpoints within a task."""
@@ -48,5 +57,13 @@ class TrainCommand:
             raise ValueError("give --task-sizes or --task-classes, not both")
         if self.test_shards and not self.parent:
             raise ValueError("--test-shards only goes with --from")
-        if self.parent and not self.shards:
-            raise ValueError("--from needs the new classes' --shards")
+        if not all(0 <= seed < 2**32 for seed in (*self.seeds, *self.order_seeds)):
+            raise ValueError(f"--seeds and --order-seeds must be between 0 and {2**32 - 1}")
+        if self.order_seeds and self.task_classes:
+            raise ValueError("--task-classes fixes the order, so --order-seeds would repeat one run")
+        if self.recipe is not None and self.recipe not in RECIPES:
+            raise ValueError(f"unknown --recipe {self.recipe!r}; choose from {', '.join(RECIPES)}")
+        if self.recipe and self.parent:
+            raise ValueError("--from brings its own settings, and so does not go with --recipe")
+        if (self.parent or self.recipe) and not self.shards:
+            raise ValueError(f"{'--from' if self.parent else '--recipe'} needs --shards")

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from data_shards.index import ShardSet
+from data_shards.locate import without_credentials
 from engine import metrics
 from engine.backbone.load import load_pretrained
 from engine.command import TrainCommand
@@ -111,7 +112,7 @@ class Learner:
             stack.callback(task.images.cancel)
             task.images.wait()
             clock.lap("decode")
-            self.origin |= {"shards": str(source.folder if isinstance(source, ShardSet) else source)}
+            self.origin |= {"shards": without_credentials(str(source.folder if isinstance(source, ShardSet) else source))}
             with model.undone_on_failure():
                 test_set = TestSet(model.method, model.preprocess, once=True)
                 return self.learn_task(task, sources, test_set, clock, Supervisor(), progress)

@@ -8,6 +8,7 @@ from typing import Any
 from engine import metrics
 
 RESULTS_FILE = "results.json"
+SUMMARY = {"average": "average_accuracy", "final": "final_accuracy", "forgetting": "forgetting"}
 RESULTS_VERSION = 1
 
 
@@ -77,7 +78,6 @@ def task_line(number: int, total: int, classes: int, record: Mapping[str, Any]) 
 def summary_line(results: Mapping[str, Any]) -> str:
     if results["average_accuracy"] is None:
         return "nothing was evaluated, because there are no test images"
-    names = {"average": "average_accuracy", "final": "final_accuracy", "forgetting": "forgetting"}
-    line = "  ".join(f"{label} {percent(results[key])}" for label, key in names.items())
+    line = "  ".join(f"{label} {percent(results[key])}" for label, key in SUMMARY.items())
     untested = results["untested_classes"]
     return line + (f"  (without {some_of(untested)}: no test images)" if untested else "")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from data_shards.index import ShardSet
+from data_shards.locate import open_shards, without_credentials
 from data_shards.verify import verify
 from engine.backbone.load import full_name
 from engine.checkpoints import Checkpoints
@@ -38,7 +39,7 @@ def plan_tasks(command: TrainCommand, classes: tuple[str, ...]) -> list[list[str
 class Run:
     def __init__(self, command: TrainCommand, shards: ShardSet, world: World) -> None:
         self.command, self.shards = command, shards
-        self.sources = [shards, *map(ShardSet.open, command.test_shards)]
+        self.sources = [shards, *map(open_shards, command.test_shards)]
         self.parent = SavedModel.open(command.parent) if command.parent else None
         inherited: list[list[str]] = self.parent.description["tasks"] if self.parent else []
         added = plan_tasks(command, shards.classes)
@@ -58,7 +59,7 @@ class Run:
             "parent": self.parent and _digest(self.parent.description),
         }
         mark = _digest([self.identity, str(command.weights)])[:6]
-        name = f"{shards.folder.resolve().name}-{self.settings.method}-{mark}"
+        name = f"{shards.name}-{self.settings.method}-{mark}"
         self.folder = command.out or Path("runs", name)
         if self.parent and self.folder.resolve().is_relative_to(self.parent.folder.resolve()):
             raise NacreError(f"--out must lie outside --from {self.parent.folder}, which is left untouched")
@@ -110,7 +111,8 @@ class Run:
         if learner.own_backbone and self.speaks and not kept:
             write_backbone(self.folder, learner.own_backbone)
         learner.origin |= {
-            "shards": str(self.command.shards or self.shards.folder),
+            "shards": without_credentials(self.command.shards or str(self.shards.folder)),
+            "recipe": self.command.recipe,
             "from": self.parent and str(self.parent.folder),
             "tasks": len(self.plan),
             "order_seed": self.command.order_seed,

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,23 +21,24 @@ from engine.settings import Settings
 FORMAT_VERSION = 1
 MODEL_FILE = "model.safetensors"
 BACKBONE_FILE = "backbone.safetensors"
+PARTIAL = ".nacre-partial"  # ends the name of a folder that holds a file being written
 
 
 def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
     """Whatever happens, `path` is either as it was or complete."""
-    partial = path.with_name(path.name + ".partial")
     try:
-        partial.touch()
-        mode = partial.stat().st_mode
-        write(partial)
-        partial.chmod(mode)  # safetensors leaves its files readable by their owner alone
-        _sync(partial)
-        partial.replace(path)
+        # A folder of its own, because safetensors adds a temporary file that a kill would leave lying about.
+        with tempfile.TemporaryDirectory(PARTIAL, dir=path.parent) as scratch:
+            partial = Path(scratch, path.name)
+            partial.touch()
+            mode = partial.stat().st_mode
+            write(partial)
+            partial.chmod(mode)  # safetensors leaves its files readable by their owner alone
+            _sync(partial)
+            partial.replace(path)
         _sync(path.parent)
     except (OSError, SafetensorError) as error:
         raise NacreError(f"cannot write {path}: {error}") from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _sync(path: Path) -> None:

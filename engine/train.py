@@ -3,13 +3,15 @@
 import os
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from data_shards import cli
-from data_shards.index import ShardSet
+from data_shards.locate import open_shards
 from engine import demo
 from engine.command import TrainCommand
 from engine.errors import NacreError
+from engine.recipes import RECIPES
+from engine.use import collect_seldom
 
 if TYPE_CHECKING:
     from engine.runtime.world import World
@@ -17,11 +19,20 @@ if TYPE_CHECKING:
 
 def defaults_for(command: TrainCommand) -> TrainCommand | None:
     """What the flags that were not given fall back to, where that depends on those that were."""
+    if command.recipe:
+        recipe = RECIPES[command.recipe]
+        return TrainCommand(settings=recipe.settings, tasks=recipe.tasks, order_seed=recipe.order_seed)
     if command.parent:
         from engine.storage import SavedModel
 
         return TrainCommand(settings=SavedModel.open(command.parent).settings)
     return None if command.shards else demo.DEFAULTS
+
+
+def list_recipes() -> None:
+    print(f"{'recipe':<20} classes  tasks  published average / final")
+    for name, recipe in RECIPES.items():
+        print(f"{name:<20} {recipe.classes:>7}  {recipe.tasks:>5}  {recipe.published[0]:.2f} / {recipe.published[1]:.2f}")
 
 
 def join_world(command: TrainCommand) -> "World":
@@ -36,20 +47,22 @@ def join_world(command: TrainCommand) -> "World":
     return LaunchedWorld(gpu=command.hardware.device != "cpu" and torch.cuda.is_available())
 
 
-def train(command: TrainCommand, world: "World") -> dict[str, Any]:
-    """Runs or resumes the command, and returns the contents of its results.json."""
+def train(command: TrainCommand, world: "World") -> None:
     world.configure(command.deepspeed_config, command.settings.batch_size, command.hardware.accumulate)
-    if command.shards is None:
+    if not command.shards:
         if world.rank == 0:
             demo.pack_digits()
         world.collect(None)
-    shards = ShardSet.open(command.shards or demo.SHARDS)
-    from engine.run import Run
+    shards = open_shards(command.shards or str(demo.SHARDS))
+    from engine.sweep import sweep
 
-    return Run(command, shards, world)()
+    sweep(command, shards, world)
 
 
 def _run(command: TrainCommand) -> None:
+    if command.list_recipes:
+        list_recipes()
+        return
     world = join_world(command)
     with world.guard():
         train(command, world)
@@ -62,4 +75,5 @@ def main(args: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    collect_seldom()
     main()

@@ -11,10 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_shards.decode import decode
 from data_shards.index import ShardSet
-from data_shards.read import read_images
 from engine.data.budget import Budget
+from engine.data.decoded import decode_samples
 from engine.data.preprocess import Preprocess
 from engine.runtime.device import Runtime
 from nacre_kernels.crop import FIELDS
@@ -70,7 +69,7 @@ class Images:
         return len(self.samples)
 
     def _decode(self, rows: np.ndarray | slice) -> list[np.ndarray]:
-        return [decode(data).reshape(-1) for data in read_images(self.shards, self.samples[rows])]
+        return decode_samples(self.shards, self.samples[rows])
 
     def _fill(self, job: slice) -> None:
         assert self.cache is not None
