@@ -64,9 +64,9 @@ class PectpSettings:
     """PECTP's prompts and classifier."""
 
     tokens: int = 5
-    """Prompt tokens per block."""
+    """Prompt tokens per block, also for APER's VPT."""
     prompt_range: float = 0.0
-    """Prompts start uniform in plus or minus this."""
+    """Prompts start uniform in plus or minus this, also for APER's VPT."""
     fusion: bool = True
     """Classify on the plain backbone's feature joined to the prompted one."""
     head_init: Literal["random", "copy"] = "random"
@@ -77,6 +77,34 @@ class PectpSettings:
     def __post_init__(self) -> None:
         require_range(self, "pectp.", 1, math.inf, "tokens", "only_task")
         require_range(self, "pectp.", 0, math.inf, "prompt_range")
+
+
+@dataclass(frozen=True)
+class PoolSettings:
+    """PEARL's encoder and momentum on the pool of L2P, DualPrompt or CODA-Prompt."""
+
+    encoder: bool = False
+    """Pass the pool through a prompt encoder before prompts are chosen from it."""
+    momentum: float = 0.0
+    """The share of the encoded pool that is its value after the previous task. PEARL's paper uses 0.9."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "pool.", 0, 1, "momentum")
+        if self.momentum and not self.encoder:
+            raise ValueError("--pool.momentum mixes the encoder's output, so it needs --pool.encoder")
+
+
+@dataclass(frozen=True)
+class CodaSettings:
+    """CODA-Prompt's components."""
+
+    components: int = 100
+    """Each block's components over all planned tasks."""
+    share: int | None = None
+    """Components per task. Default: max(1, components // tasks)."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "coda.", 1, math.inf, "components", "share")
 
 
 @dataclass(frozen=True)
@@ -130,6 +158,8 @@ class Settings:
     """Seeds initialisation, sample order, augmentation and dropout."""
     pearl: PearlSettings = PearlSettings()
     pectp: PectpSettings = PectpSettings()
+    pool: PoolSettings = PoolSettings()
+    coda: CodaSettings = CodaSettings()
     loss: LossSettings = LossSettings()
 
     def __post_init__(self) -> None:
@@ -149,7 +179,19 @@ class Settings:
     def planned_for(self, tasks: int) -> "Settings":
         """Fixes what depends on the number of tasks, so that it stays put when more are added."""
         rows = self.pearl.slice_rows or max(1, self.pearl.pool // tasks)
-        return dataclasses.replace(self, pearl=dataclasses.replace(self.pearl, slice_rows=rows))
+        share = self.coda.share or max(1, self.coda.components // tasks)
+        pearl, coda = dataclasses.replace(self.pearl, slice_rows=rows), dataclasses.replace(self.coda, share=share)
+        return dataclasses.replace(self, pearl=pearl, coda=coda)
+
+    def changed_in_groups(self) -> list[str]:
+        """Names such as "pearl.depth" that are not at their default, apart from those that `planned_for` fills in."""
+        return [
+            f"{name}.{field.name}"
+            for name, group in vars(self).items()
+            if dataclasses.is_dataclass(group)
+            for field in dataclasses.fields(group)
+            if getattr(group, field.name) != field.default and field.name not in ("slice_rows", "share")
+        ]
 
     @staticmethod
     def from_dict(values: dict[str, Any]) -> "Settings":

@@ -37,6 +37,7 @@ class FrozenViT:
     def __init__(self, pretrained: Pretrained, runtime: Runtime) -> None:
         model, device = pretrained.model, runtime.device
         self.runtime, self.name, self.digest = runtime, pretrained.name, pretrained.digest
+        self.pretrained = pretrained
         self.width: int = model.embed_dim
         self.image_size: int = model.patch_embed.img_size[0]
         self.patch: int = model.patch_embed.patch_size[0]
@@ -48,6 +49,8 @@ class FrozenViT:
         blank = model.pos_embed.new_zeros(1, 3, self.image_size, self.image_size)
         blank = model._pos_embed(model.patch_embed(blank)).to(device)
         self.leading, self.positions = (t.clone() for t in blank.tensor_split([model.num_prefix_tokens], dim=1))
+        position = model.pos_embed.detach()[:, :1].to(device)
+        self.class_position = torch.zeros_like(position) if model.no_embed_class else position
         self.patch_weight = model.patch_embed.proj.weight.detach().flatten(1).to(device, runtime.dtype)
         self.norm = tuple(t.detach().to(device) for t in (model.norm.weight, model.norm.bias))
         self.eps: float = model.norm.eps
@@ -56,13 +59,16 @@ class FrozenViT:
         self.merged: list[BlockWeights] | None = None
         self._embed, self._block = runtime.compile(_embed), runtime.compile(run_block)
 
-    def adapted(self, adapters: Adapters, frozen: bool) -> "FrozenViT":
-        """This ViT with adapters in every block. Frozen ones are read now, and merged into the MLP kernel."""
+    def adapted(self, adapters: Adapters, frozen: bool, merge: bool = True) -> "FrozenViT":
+        """This ViT with adapters in every block. Frozen ones are read now.
+
+        With `merge` they also join the MLP kernel, which is faster but takes a copy of every MLP's weights.
+        """
         vit = copy.copy(self)
         vit.adapters = adapters.weights()
         if frozen:
             vit.adapters = [AdapterWeights(*(t.detach().to(self.runtime.dtype) for t in a)) for a in vit.adapters]
-            if self.runtime.kernels and len(self.blocks[0].mlp.up) % ALIGNMENT == 0:
+            if merge and self.runtime.kernels and len(self.blocks[0].mlp.up) % ALIGNMENT == 0:
                 pairs = zip(self.blocks, vit.adapters, strict=True)
                 vit.merged = [block._replace(mlp=adapter.merged_into(block.mlp)) for block, adapter in pairs]
         return vit

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from engine.heads.classifier import Classifier
 from engine.heads.cosine import cosine
 
 
@@ -17,7 +18,7 @@ def class_means(batches: Iterable[tuple[Tensor, Tensor]], classes: int) -> Tenso
     return (sums / counts[:, None]).float()
 
 
-class Prototypes(nn.Module):
+class Prototypes(Classifier):
     means: Tensor
 
     def __init__(self, width: int) -> None:
@@ -25,7 +26,6 @@ class Prototypes(nn.Module):
         self.register_buffer("means", torch.empty(0, width))
 
     def learn(self, batches: Iterable[tuple[Tensor, Tensor]], classes: int, count: int) -> None:
-        """Appends a task, given its `count` features with labels counted from 0 within the task."""
         self.means = torch.cat([self.means, class_means(batches, classes)])
 
     def forward(self, features: Tensor) -> Tensor:

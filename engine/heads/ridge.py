@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from engine.heads.classifier import Classifier
 from engine.heads.cosine import cosine
 
 PANEL = 128  # G is symmetric, so only panels of this many rows, from the diagonal rightwards, are stored
@@ -18,7 +19,7 @@ def project(features: Tensor, projection: Tensor) -> Tensor:
     return F.relu(features @ projection)
 
 
-class Ridge(nn.Module):
+class Ridge(Classifier):
     projection: Tensor  # R [width, columns]
     gram: Tensor  # G = Σ hᵀh as panels, fp64
     targets: Tensor  # Qᵀ [classes, columns], fp64
@@ -38,7 +39,6 @@ class Ridge(nn.Module):
         return cosine(project(features, self.projection), self.rows)
 
     def learn(self, batches: Iterable[tuple[Tensor, Tensor]], classes: int, count: int) -> None:
-        """Adds a task, given its `count` features with labels counted from 0 within the task."""
         starts = range(0, self.columns, PANEL)
         sizes = [min(PANEL, self.columns - start) * (self.columns - start) for start in starts]
         if not len(self.gram):

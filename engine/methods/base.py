@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from engine.backbone.vit import FrozenViT
 from engine.errors import NacreError
-from engine.heads.prototypes import Prototypes
-from engine.heads.ridge import Ridge
+from engine.heads.classifier import Classifier
 from engine.methods.schedule import Schedule
 from engine.settings import Settings
 
@@ -47,13 +46,23 @@ class Method(nn.Module):
 
     gpu_precision: ClassVar[str] = "fp16"
     default_retention: ClassVar[tuple[str, ...] | None] = None  # None: the method has no old pass
+    reads: ClassVar[
+        tuple[str, ...]
+    ] = ()  # the grouped settings that it uses, such as "pearl" or "pectp.tokens"
+    needs_adapters: ClassVar[bool] = False
 
-    classifier: Prototypes | Ridge
+    classifier: Classifier
 
     def __init__(self, vit: FrozenViT, settings: Settings) -> None:
         super().__init__()
         if self.default_retention is None and settings.retention_terms(()):
             raise NacreError(f"--retention does not apply to --method {settings.method}, which has no old prompts")
+        if self.needs_adapters and settings.adapter == "none":
+            raise NacreError(f"--adapter none does not apply to --method {settings.method}, which trains only adapters")
+        reads = self.reads if self.default_retention is None else (*self.reads, "loss")
+        for name in settings.changed_in_groups():
+            if name not in reads and name.partition(".")[0] not in reads:
+                raise NacreError(f"--{name.replace('_', '-')} does not apply to --method {settings.method}")
         self.vit, self.settings = vit, settings
         self.task_sizes: list[int] = []
 

@@ -1,4 +1,4 @@
-"""Adapters that train on the first task through the cosine head, and are then frozen for good."""
+"""Methods that train through the cosine head on the first task, and then freeze what they have trained for good."""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,12 +13,10 @@ from engine.settings import Settings
 from nacre_kernels.pair import Pair
 
 
-class FirstTaskAdapters(Method):
+class FirstTask(Method):
     def __init__(self, vit: FrozenViT, settings: Settings) -> None:
         super().__init__(vit, settings)
-        self.adapters = Adapters(vit.depth, vit.width) if settings.adapter == "first-task" else None
         self.head = CosineHead()
-        self.adapted = vit  # with the frozen adapters, once there are any
 
     def begin_task(self, classes: int) -> None:
         super().begin_task(classes)
@@ -26,7 +24,20 @@ class FirstTaskAdapters(Method):
             self.head.renew(classes, self.vit.width)
 
     def schedule(self) -> Schedule | None:
-        return ADAPTATION if self.task == 0 and self.adapters else None
+        return ADAPTATION if self.task == 0 else None
+
+    def head_loss(self, feature: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        return cross_entropy(self.head(feature), batch.labels, batch.weights), feature.new_zeros(())
+
+
+class FirstTaskAdapters(FirstTask):
+    def __init__(self, vit: FrozenViT, settings: Settings) -> None:
+        super().__init__(vit, settings)
+        self.adapters = Adapters(vit.depth, vit.width) if settings.adapter == "first-task" else None
+        self.adapted = vit  # with the frozen adapters, once there are any
+
+    def schedule(self) -> Schedule | None:
+        return super().schedule() if self.adapters else None
 
     def trainable(self) -> list[nn.Parameter]:
         return [*self.head.parameters(), *(self.adapters.parameters() if self.adapters and self.task == 0 else ())]
@@ -38,8 +49,7 @@ class FirstTaskAdapters(Method):
         self, stream: Tensor, batch: Batch, prefixes: Mapping[int, Pair] | None = None
     ) -> tuple[Tensor, Tensor]:
         vit = self.vit.adapted(self.adapters, frozen=False) if self.adapters else self.vit
-        feature = vit.feature(vit.run(vit.enter(stream), prefixes=prefixes, keys=batch.keys)).new
-        return cross_entropy(self.head(feature), batch.labels, batch.weights), feature.new_zeros(())
+        return self.head_loss(vit.feature(vit.run(vit.enter(stream), prefixes=prefixes, keys=batch.keys)).new, batch)
 
     def freeze(self) -> None:
         if self.adapters and self.adapted is self.vit:

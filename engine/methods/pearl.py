@@ -30,6 +30,7 @@ DIVERGENCES = {
 
 class Pearl(FirstTaskAdapters):
     default_retention = ()
+    reads = ("pearl",)
 
     classifier: Ridge
     memory: Tensor  # [L, H, 2 * width]: all that inference needs of the encoder

@@ -18,6 +18,7 @@ from nacre_kernels.pair import Pair, unstack
 class Pectp(Method):
     gpu_precision = "bf16"  # the format in which the published curve has been reproduced
     default_retention = ("ipg", "opg-block", "opg-dim")
+    reads = ("pectp",)
 
     old_prompts: Tensor  # as the previous task left them
     earlier_rows: Tensor  # the training head's rows for earlier classes

@@ -26,6 +26,10 @@ def _initialise(module: nn.Module) -> None:
         nn.init.zeros_(module.bias)
 
 
+def _autocast(x: Tensor, dtype: torch.dtype) -> torch.autocast:
+    return torch.autocast(x.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
+
+
 class PromptEncoder(nn.Module):
     earlier: Tensor  # the pool slices of finished tasks
 
@@ -53,8 +57,33 @@ class PromptEncoder(nn.Module):
     def forward(self, sequence: Tensor) -> Tensor:
         """[depth, tokens, 2 * width]: the keys and values for each prefixed block, in fp32."""
         x, outputs = sequence[None], []
-        with torch.autocast(x.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False):
+        with _autocast(x, self.dtype):
             for block in self.blocks:
                 x = block(x)
                 outputs.append(x[0, : self.tokens.shape[0]])
         return self.to_prefix(torch.stack(outputs))
+
+
+class PoolEncoder(nn.Module):
+    """The same encoder for a method that chooses from its pool: every row is replaced by its own output."""
+
+    encoding: Tensor
+
+    def __init__(self, width: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.width, self.dtype = width, dtype
+        self.blocks = encoder_blocks(width, depth=2)
+        self.segments: list[int] = []  # of each entry, counted from 1
+        self.register_buffer("encoding", torch.empty(0, width), persistent=False)
+
+    def append_segment(self, entries: int) -> None:
+        self.segments += [max(self.segments, default=0) + 1] * entries
+        self.encoding = sinusoids(torch.tensor(self.segments), self.width)
+
+    def forward(self, pool: Tensor) -> Tensor:
+        """`pool` is [entries, blocks, rows, width]. All rows that belong to one ViT block form one sequence."""
+        x = (pool + self.encoding[:, None, None]).transpose(0, 1).flatten(1, 2)
+        with _autocast(x, self.dtype):
+            for block in self.blocks:
+                x = block(x)
+        return x.unflatten(1, (len(pool), -1)).transpose(0, 1).contiguous()

@@ -1,0 +1,32 @@
+"""A linear classifier whose rows are trained a task at a time, and then left alone."""
+
+from collections.abc import Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engine.heads.classifier import Classifier
+from engine.heads.prototypes import class_means
+
+
+class LinearClassifier(Classifier):
+    rows: Tensor
+    biases: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("rows", torch.empty(0, width))
+        self.register_buffer("biases", torch.empty(0))
+
+    def append(self, rows: Tensor, biases: Tensor) -> None:
+        self.rows, self.biases = torch.cat([self.rows, rows.detach()]), torch.cat([self.biases, biases.detach()])
+
+    def learn(self, batches: Iterable[tuple[Tensor, Tensor]], classes: int, count: int) -> None:
+        """For a task that took no steps: each row points at its class's mean feature, and is as long as the others."""
+        length = self.rows.norm(dim=1).mean() if len(self.rows) else 1.0
+        rows = length * F.normalize(class_means(batches, classes), dim=1)
+        self.append(rows, rows.new_zeros(classes))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.linear(features, self.rows, self.biases)
