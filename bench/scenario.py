@@ -12,6 +12,7 @@ from bench.stock import STOCK, Stock
 from engine.backbone.adapter import survivors
 from engine.backbone.load import Pretrained
 from engine.heads.ridge import Ridge
+from engine.methods.base import Method
 from engine.methods.schedule import Schedule
 from engine.model import Model
 from engine.runtime.device import Runtime
@@ -34,23 +35,24 @@ def random_backbone(name: str, image_size: int | None = None) -> Pretrained:
     return Pretrained(name, model.eval().requires_grad_(False), "random")
 
 
+@torch.no_grad()
+def disturb(method: Method, spread: float, generator: torch.Generator) -> None:
+    for parameter in method.trainable():
+        parameter.add_(spread * torch.randn(parameter.shape, generator=generator).to(parameter.device))
+
+
 def model_at(task: int, settings: Settings, runtime: Runtime) -> Model:
     """Noise stands in for what training has changed, so that no gradient or difference is trivially zero."""
     model = Model(settings.planned_for(20), random_backbone(settings.backbone, settings.image_size), runtime)
     method, generator = model.method, torch.Generator().manual_seed(1)
 
-    @torch.no_grad()
-    def disturb(spread: float) -> None:
-        for parameter in method.trainable():
-            parameter += spread * torch.randn(parameter.shape, generator=generator).to(parameter.device)
-
     for n in range(task + 1):
         model.begin([f"{n}.{c}" for c in range(CLASSES)])
         if method.schedule() and n in (0, task):
-            disturb(0.02 if n == 0 else 0.005)
-        if n == 0 and task > 0:
+            disturb(method, 0.02 if n == 0 else 0.005, generator)
+        if n < task:
             with torch.no_grad():
-                method.end_task(trained=True)
+                method.end_task(trained=n == 0)
                 method.freeze()
     if isinstance(method.classifier, Ridge):
         method.classifier.rows = torch.randn(CLASSES * task, settings.ridge_width, generator=generator).to(

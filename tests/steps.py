@@ -63,9 +63,12 @@ def set_up(settings, task, precision, sizes):
     return model, schedule, [RandomBatch.draw(size, side, device, seed) for seed, size in enumerate(sizes)]
 
 
-def assert_steps_match(settings, task, sizes=(3, 3, 3, 2)):
-    """In fp32. The last batch is ragged, and the engine gets it padded."""
+def assert_steps_match(settings, task, sizes=(3, 3, 3, 2), adjust=None):
+    """In fp32. The last batch is ragged, and the engine gets it padded. `adjust` first changes the method in place."""
     model, schedule, batches = set_up(settings, task, "fp32", sizes)
+    if adjust:
+        with torch.no_grad():
+            adjust(model.method)
     with torch.backends.cudnn.flags(allow_tf32=False):
         expected = stock_steps(model, schedule, batches, torch.float32)
     actual = engine_steps(model, schedule, batches)

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from engine.settings import LossSettings, Settings
+from engine.settings import LossSettings, PoolSettings, Settings
 from nacre_kernels.dispatch import INTERPRETED
 from tests.numerics import DEVICE
 from tests.steps import assert_steps_match, engine_steps, errors, set_up, stock_steps
@@ -15,6 +15,10 @@ FULL_SIZE = Settings(backbone="vit_tiny_patch16_224")
 EVERY_TERM = "ipg,opg-block,opg-dim,opg-patch,opg-point,opg-logit"
 # At its default weight OPG is too small a part of a random backbone's loss for an error in it to show.
 STRONG = LossSettings(opg_divisor=20.0, opg_dim=0.5, opg_patch=0.25, opg_point=2.0, opg_logit=30.0)
+
+POOLS = ("l2p", "dualprompt", "coda")
+APER = ("aper-adapter", "aper-vpt-deep", "aper-vpt-shallow", "aper-ssf")
+ENCODED = PoolSettings(encoder=True, momentum=0.9)
 
 CASES = {
     "pearl": ({"method": "pearl"}, 2),
@@ -27,8 +31,15 @@ CASES = {
     "pectp-every-term": ({"method": "pectp", "retention": EVERY_TERM, "loss": STRONG, "lr": 1e-3}, 1),
     "pectp-defaults": ({"method": "pectp"}, 1),
     "pectp-none": ({"method": "pectp", "retention": "none"}, 1),
+    **{name: ({"method": name}, 2) for name in (*POOLS, "ease")},
+    **{f"{name}-first": ({"method": name, "pool": ENCODED}, 0) for name in POOLS},
+    **{f"{name}-encoded": ({"method": name, "pool": ENCODED}, 2) for name in POOLS},
+    **{name: ({"method": name}, 0) for name in APER},
 }
 MAIN = ["pearl", "pearl-opg", "pectp"]
+BASELINES = [*POOLS, *APER, "ease"]
+# A gradient through the stream itself, prefixes shared and per image, prompts carried upwards, and attention alone.
+NEW_KERNEL_USE = ["l2p", "dualprompt", "coda", "aper-vpt-shallow", "aper-ssf"]
 
 
 def case(name, base):
@@ -55,6 +66,13 @@ def test_cpu_path(name):
     assert_steps_match(*case(name, SMALL))
 
 
+@pytest.mark.skipif(INTERPRETED or DEVICE != "cpu", reason="the CPU path")
+@pytest.mark.parametrize("backbone", ["deit3_small_patch16_224", "vit_tiny_patch16_224"])
+@pytest.mark.parametrize("name", ["l2p", "aper-ssf"])
+def test_other_position_embeddings_and_layer_scale(name, backbone):
+    assert_steps_match(*case(name, Settings(backbone=backbone, image_size=32)), sizes=(2,))
+
+
 @pytest.mark.kernels
 @pytest.mark.skipif(not INTERPRETED, reason="needs TRITON_INTERPRET=1")
 class TestInterpreted:
@@ -62,13 +80,17 @@ class TestInterpreted:
     def test_fp32(self, name):
         assert_steps_match(*case(name, dataclasses.replace(SMALL, image_size=32)), sizes=(2, 2, 1))
 
+    @pytest.mark.parametrize("name", NEW_KERNEL_USE)
+    def test_baselines(self, name):
+        assert_steps_match(*case(name, dataclasses.replace(SMALL, image_size=32)), sizes=(2,))
+
     def test_fp16(self):
         assert_no_worse_than_autocast("pearl", SMALL, "fp16", (2, 2, 1))
 
 
 @pytest.mark.gpu
 class TestCompiledAndGraphed:
-    @pytest.mark.parametrize("name", [*MAIN, "pearl-first"])
+    @pytest.mark.parametrize("name", [*MAIN, "pearl-first", *BASELINES, "l2p-encoded"])
     def test_fp32(self, name):
         assert_steps_match(*case(name, SMALL), sizes=(4, 4, 4, 4, 3))
 
@@ -80,6 +102,8 @@ class TestCompiledAndGraphed:
             ("pearl-first", "fp16"),
             ("pectp", "bf16"),
             ("pectp-defaults", "fp16"),
+            ("coda", "fp16"),
+            ("aper-ssf", "fp16"),
         ],
     )
     def test_16_bits(self, name, precision):

@@ -1,9 +1,4 @@
-"""Each method written plainly on timm's own modules: two full passes, stacked features, no custom kernel.
-
-In eager fp32 this is the reference that the engine is tested against. With `tuned=True` it is *stock*, the baseline of
-every ratio: autocast, SDPA, `torch.compile` on each block and on the losses, a fused optimiser, and the whole step in
-one CUDA graph. It takes only its starting values from the engine.
-"""
+"""The pass, the losses and the step that every stock method shares."""
 
 import copy
 import math
@@ -75,6 +70,13 @@ def kl(new: Tensor, old: Tensor) -> Tensor:
     return (old.softmax(1) * (old.log_softmax(1) - new.log_softmax(1))).sum(1).mean()
 
 
+def sinusoids(places: Sequence[int], width: int) -> Tensor:
+    waves = math.sin, math.cos
+    return torch.tensor(
+        [[wave(p / 10000 ** (i / width)) for i in range(0, width, 2) for wave in waves] for p in places]
+    )
+
+
 class Stock(nn.Module):
     """The backbone, and a step on the given task. `state` is the engine's `method.state_dict()` as that task begins."""
 
@@ -123,6 +125,13 @@ class Stock(nn.Module):
             for n in range(len(self.vit.blocks))
         )
 
+    def load_encoder(self, prefix: str, depth: int) -> nn.ModuleList:
+        width = self.vit.embed_dim
+        blocks = [self.loaded(Block(width, 2, mlp_ratio=1, qkv_bias=True), f"{prefix}{i}.") for i in range(depth)]
+        for block in blocks:
+            block.attn.fused_attn = False  # faster than SDPA for heads this wide
+        return nn.ModuleList(blocks)
+
     def autocast(self) -> torch.autocast:
         device = self.vit.pos_embed.device.type
         return torch.autocast(device, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
@@ -142,11 +151,11 @@ class Stock(nn.Module):
         outputs = []
         with self.autocast():
             x = self.embed(images)
-            tokens, rows = x.shape[1], None if prompts is None else prompts.unbind()
+            tokens, rows = x.shape[1], {} if prompts is None else dict(enumerate(prompts.unbind()))
             for n, block in enumerate(self.vit.blocks):
                 mask = self.masks(n, x.shape[1]) if dropout and self.masks else dropout
                 adapter = self.adapters[n] if self.adapters else None
-                x = self.block(block, x, (prefixes or {}).get(n), adapter, mask, rows and rows[n], tokens)
+                x = self.block(block, x, (prefixes or {}).get(n), adapter, mask, rows.get(n), tokens)
                 if keep_from is not None and n >= keep_from:
                     outputs.append(x)
         return self.vit.norm(x[:, 0]), outputs
@@ -175,8 +184,9 @@ class Stock(nn.Module):
                 parameters, schedule.lr, 0.9, weight_decay=schedule.weight_decay, fused=fused
             )
         else:
+            graphed = self.tuned and device.type == "cuda"
             self.optimizer = torch.optim.Adam(
-                parameters, schedule.lr, weight_decay=schedule.weight_decay, fused=fused, capturable=self.tuned
+                parameters, schedule.lr, weight_decay=schedule.weight_decay, fused=fused, capturable=graphed
             )
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
 
@@ -189,110 +199,3 @@ class Stock(nn.Module):
         with torch.no_grad():
             self.after_update()
         return loss.detach()
-
-
-class StockAdapter(Stock):
-    """RanPAC's first task."""
-
-    def build(self) -> None:
-        if self.settings.adapter != "none":
-            self.load_adapters("adapters.", trains=self.task == 0)
-        self.scale, self.rows = self.parameter("head.scale"), self.parameter("head.rows")
-
-    def loss(self, images: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(self.scale * cos(self(images, dropout=True)[0], self.rows), labels)
-
-
-class StockPearl(StockAdapter):
-    def build(self) -> None:
-        super().build()
-        options, width = self.settings.pearl, self.vit.embed_dim
-        self.tokens, self.slice = self.parameter("encoder.tokens"), self.parameter("encoder.slice")
-        self.encoder = nn.ModuleList(
-            self.loaded(Block(width, 2, mlp_ratio=1, qkv_bias=True), f"encoder.blocks.{i}.")
-            for i in range(options.depth)
-        )
-        for block in self.encoder:
-            block.attn.fused_attn = False  # faster than SDPA for heads this wide
-        self.to_prefix = self.loaded(nn.Linear(width, 2 * width), "encoder.to_prefix.")
-        held = {"pool": "encoder.earlier", "memory": "memory", "R": "classifier.projection", "W": "classifier.rows"}
-        for name, source in held.items():
-            self.register_buffer(name, self.state[source])
-        self.register_buffer("alpha", torch.tensor(options.alpha))
-        places = [0] * options.tokens + [j + 1 for j in range(self.task + 1) for _ in self.slice]
-        if options.positions == "continual":
-            places = list(range(len(places)))
-        table = [
-            [wave(p / 10000 ** (i / width)) for i in range(0, width, 2) for wave in (math.sin, math.cos)]
-            for p in places
-        ]
-        self.register_buffer("positions", torch.tensor(table))
-        self.encode, self.judge = self.compiled(self._encode), self.compiled(self._judge)
-
-    def _encode(self) -> Tensor:
-        x, prefixes = (torch.cat([self.tokens, self.pool, self.slice]) + self.positions)[None], []
-        for block in self.encoder:
-            x = block(x)
-            prefixes.append(self.to_prefix(x[0, : self.tokens.shape[0]]))
-        return torch.stack(prefixes).float()
-
-    def by_block(self, prefixes: Tensor) -> dict[int, Tensor]:
-        return dict(enumerate(prefixes.split(1), len(self.vit.blocks) - len(prefixes)))
-
-    def loss(self, images: Tensor, labels: Tensor) -> Tensor:
-        with self.autocast():
-            encoded = self.encode()
-        if self.task == 0:
-            feature, _ = self(images, self.by_block(encoded), dropout=True)
-            return F.cross_entropy(self.scale * cos(feature, self.rows), labels)
-        mixed = self.alpha * self.memory + (1 - self.alpha) * encoded
-        keep_from = len(self.vit.blocks) - len(mixed) if self.pooled else None
-        with torch.no_grad():
-            old = self(images, self.by_block(self.memory), keep_from=keep_from)
-        loss, self.mae = self.judge(*self(images, self.by_block(mixed), keep_from=keep_from), *old, mixed, labels)
-        return loss
-
-    def _judge(
-        self, new: Tensor, news: list[Tensor], old: Tensor, olds: list[Tensor], mixed: Tensor, labels: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        h_new, h_old = F.relu(new @ self.R), F.relu(old @ self.R)
-        a, b = self.scale * cos(h_new, self.W), self.scale * cos(h_old, self.W)
-        name = self.settings.pearl.divergence
-        if name == "cosine":
-            divergence = 1 - (F.normalize(a) * F.normalize(b)).sum(1).mean()
-        else:
-            divergence = kl(a, b) if name == "kl" else F.l1_loss(a, b) if name == "mae" else F.mse_loss(a, b)
-        loss = F.cross_entropy(self.scale * cos(h_new, self.rows), labels)
-        loss = loss + self.retention(mixed - self.memory, news, olds, (a, b))
-        return loss, self.settings.pearl.gain * divergence.detach()
-
-    def after_update(self) -> None:
-        o = self.settings.pearl
-        if self.task > 0 and o.momentum == "nka":
-            level = torch.sigmoid(self.mae if o.sigmoid == "plain" else 10 * (self.mae - 0.5))
-            self.alpha.copy_(o.gamma * self.alpha + (1 - o.gamma) * (o.alpha_min + (o.alpha_max - o.alpha_min) * level))
-
-
-class StockPectp(Stock):
-    default_terms = ("ipg", "opg-block", "opg-dim")
-
-    def build(self) -> None:
-        self.prompts, self.scale, self.rows = map(self.parameter, ("prompts", "head.scale", "head.rows"))
-        self.register_buffer("old_prompts", self.state["old_prompts"])
-        self.register_buffer("earlier", self.state["earlier_rows"])
-        self.judge = self.compiled(self._judge)
-
-    def loss(self, images: Tensor, labels: Tensor) -> Tensor:
-        if self.task == 0:
-            return F.cross_entropy(self.scale * cos(self(images, prompts=self.prompts)[0], self.rows), labels)
-        with torch.no_grad():
-            old = self(images, prompts=self.old_prompts, keep_from=0)
-        return self.judge(*self(images, prompts=self.prompts, keep_from=0), *old, labels)
-
-    def _judge(self, new: Tensor, news: list[Tensor], old: Tensor, olds: list[Tensor], labels: Tensor) -> Tensor:
-        logits = [self.scale * cos(feature, self.earlier) for feature in (new, old)]
-        loss = F.cross_entropy(self.scale * cos(new, self.rows), labels)
-        return loss + self.retention(self.prompts - self.old_prompts, news, olds, logits)
-
-
-STOCK: dict[str, type[Stock]] = {"pearl": StockPearl, "pectp": StockPectp, "ranpac": StockAdapter}
