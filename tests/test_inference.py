@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from bench.checks import error
 from bench.scenario import disturb, random_backbone, stock_twin
+from engine.heads.linear import LinearClassifier
 from engine.methods.schedule import ADAPTATION
 from engine.model import Model
 from engine.runtime.device import Runtime
@@ -131,6 +132,17 @@ def test_coda_starts_each_share_orthonormal_to_the_trained_ones():
     for entries in (method.pool.entries, method.keys, method.masks):
         products = torch.einsum("cbw,dbw->bcd", entries.current.flatten(2), entries().flatten(2))
         torch.testing.assert_close(products, torch.eye(8)[4:].expand(5, -1, -1))
+
+
+def test_a_linear_row_that_never_trained_leaves_the_earlier_classes_their_images():
+    generator = torch.Generator().manual_seed(0)
+    centres = 1 + torch.randn(3, 64, generator=generator)  # with a common part, as a ViT's features have
+    features = centres[:, None] + torch.randn(3, 100, 64, generator=generator)
+    classifier = LinearClassifier(64)
+    classifier.append(torch.stack([centres[0] - centres[1], centres[1] - centres[0]]), torch.zeros(2))
+    classifier.learn([(features[2], torch.zeros(100, dtype=torch.long))], 1, 100)
+    recalls = (classifier(features).argmax(2) == torch.arange(3)[:, None]).sum(1)
+    assert recalls.tolist() == [100, 100, 75]
 
 
 def test_ease():

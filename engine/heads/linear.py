@@ -9,6 +9,8 @@ from torch import Tensor
 from engine.heads.classifier import Classifier
 from engine.heads.prototypes import class_means
 
+RECALL = 0.75
+
 
 class LinearClassifier(Classifier):
     rows: Tensor
@@ -23,9 +25,16 @@ class LinearClassifier(Classifier):
         self.rows, self.biases = torch.cat([self.rows, rows.detach()]), torch.cat([self.biases, biases.detach()])
 
     def learn(self, batches: Iterable[tuple[Tensor, Tensor]], classes: int, count: int) -> None:
-        """For a task that took no steps: each row points at its class's mean feature, and is as long as the others."""
-        length = self.rows.norm(dim=1).mean() if len(self.rows) else 1.0
-        rows = length * F.normalize(class_means(batches, classes), dim=1)
+        """For a task that took no steps: each row points at its class's mean feature.
+
+        Features share a large common part, so a row as long as a trained one would win every image. These are just
+        long enough to outscore the earlier rows on RECALL of the task's images.
+        """
+        features, labels = map(torch.cat, zip(*batches, strict=True))
+        rows = F.normalize(class_means([(features, labels)], classes), dim=1)
+        if len(self.rows):
+            needed = self(features).amax(1) / (features * rows[labels]).sum(1)
+            rows = rows * needed.quantile(RECALL).clamp(min=1e-6)
         self.append(rows, rows.new_zeros(classes))
 
     def forward(self, features: Tensor) -> Tensor:

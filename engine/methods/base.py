@@ -46,9 +46,7 @@ class Method(nn.Module):
 
     gpu_precision: ClassVar[str] = "fp16"
     default_retention: ClassVar[tuple[str, ...] | None] = None  # None: the method has no old pass
-    reads: ClassVar[
-        tuple[str, ...]
-    ] = ()  # the grouped settings that it uses, such as "pearl" or "pectp.tokens"
+    reads: ClassVar[tuple[str, ...]] = ()  # the grouped settings that it uses, such as "pearl" or "pectp.tokens"
     needs_adapters: ClassVar[bool] = False
 
     classifier: Classifier
