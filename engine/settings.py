@@ -195,7 +195,7 @@ class Settings:
 
     @staticmethod
     def from_dict(values: dict[str, Any]) -> "Settings":
-        groups = {f.name: type(f.default) for f in dataclasses.fields(Settings) if dataclasses.is_dataclass(f.default)}
+        groups: dict[str, Any] = {k: type(v) for k, v in vars(Settings()).items() if dataclasses.is_dataclass(v)}
         fields: dict[str, Any] = {k: groups[k](**v) if k in groups else v for k, v in values.items()}
         return Settings(**fields)
 
