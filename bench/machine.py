@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from engine.results import versions
+from nacre_kernels.linear import dense
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -41,15 +42,15 @@ def graphed(call: Callable[[], Result], warm_up: int = 2) -> Callable[[], None]:
 
 
 def product_peak() -> float:
-    """FLOP/s of the library's matrix product on ViT-B's MLP shapes, sustained, with random operands."""
+    """FLOP/s of the fastest library matrix product on ViT-B's MLP shapes, sustained, with random operands."""
     rows, dtype = (19392, STOCK_DTYPE) if GPU else (1576, torch.float32)
-    x, up, down = (torch.randn(shape, device=DEVICE).to(dtype) for shape in [(rows, 768), (768, 3072), (3072, 768)])
+    x, up, down = (torch.randn(shape, device=DEVICE).to(dtype) for shape in [(rows, 768), (3072, 768), (768, 3072)])
     calls, seconds = 200 if GPU else 2, []
     for _ in range(5):
         synchronize()
         began = time.perf_counter()
         for _ in range(calls):
-            x @ up @ down
+            dense(dense(x, up), down)
         synchronize()
         seconds.append((time.perf_counter() - began) / calls)
     return 4 * rows * 768 * 3072 / statistics.median(seconds)

@@ -36,6 +36,14 @@ METHODS: dict[str, dict[str, Any]] = {
     "PECTP": {"method": "pectp"},
     "PECTP, 30 prompt tokens": {"method": "pectp", "pectp": PectpSettings(tokens=30)},
     "RanPAC": {"method": "ranpac"},
+    "L2P": {"method": "l2p"},
+    "DualPrompt": {"method": "dualprompt"},
+    "CODA-Prompt": {"method": "coda"},
+    "APER adapter": {"method": "aper-adapter"},
+    "APER VPT-deep": {"method": "aper-vpt-deep"},
+    "APER VPT-shallow": {"method": "aper-vpt-shallow"},
+    "APER SSF": {"method": "aper-ssf"},
+    "EASE": {"method": "ease"},
 }
 
 
@@ -64,7 +72,7 @@ class Case:
         return stock_twin(model, schedule, DEVICE, dtype, tuned)
 
     def flops(self) -> float:
-        """Block passes that the maths cannot avoid; a backward pass through frozen weights counts as one."""
+        """Block passes that the maths cannot avoid, or 0 if not counted. A backward pass counts as one."""
         settings = self.settings
         vit = random_backbone(settings.backbone, 224).model
         depth, tokens = len(vit.blocks), vit.patch_embed.num_patches + 1
@@ -73,7 +81,7 @@ class Case:
             tokens, passes = tokens + settings.pectp.tokens, (2 if self.first else 3) * (depth - 1 + last)
         elif settings.method == "pearl" and not self.first:
             passes = depth - 2 + 0.25 + 3 * (0.75 + last)
-        elif settings.method in ("pearl", "ranpac"):
+        elif settings.method in ("pearl", "ranpac", "aper-adapter", "ease"):
             passes = 2 * (depth - 1 + last) - 1
         else:
             return 0
@@ -84,32 +92,29 @@ def _block_flops(tokens: int, width: int) -> int:
     return 24 * tokens * width**2 + 4 * tokens**2 * width
 
 
+ADAPTING = ("PEARL", "PECTP", "RanPAC", "APER adapter", "APER VPT-deep", "APER VPT-shallow", "APER SSF", "EASE")
+POOLS = {"L2P": 16, "DualPrompt": 24, "CODA-Prompt": 128}  # and their papers' batch sizes
 GPU_CASES = [
     Case("PEARL", "ViT-B", 32),
     Case("PEARL with OPG", "ViT-B", 32),
     Case("PECTP", "ViT-B", 48),
-    Case("PEARL", "ViT-B", 48, first=True),
-    Case("PECTP", "ViT-B", 48, first=True),
-    Case("RanPAC", "ViT-B", 48, first=True),
     Case("PEARL", "ViT-B", 1),
     Case("PEARL", "ViT-B", 256),
-    Case("PEARL", "ViT-B", 20),
-    Case("PECTP, 30 prompt tokens", "ViT-B", 20),
-    Case("PEARL", "DINOv2-B (257 tokens)", 32),
-    Case("PEARL", "ViT-S", 32),
-    Case("PECTP", "ViT-S", 48),
     Case("PEARL", "ViT-L", 32),
-    Case("PECTP", "ViT-L", 48),
+    Case("PECTP", "ViT-S", 48),
+    Case("PEARL", "DINOv2-B (257 tokens)", 20),  # nothing was tuned on these two
+    Case("PECTP, 30 prompt tokens", "ViT-B", 20),
+    *(Case(method, "ViT-B", 48, first=True) for method in ADAPTING),
+    *(Case(method, "ViT-B", batch) for method, batch in POOLS.items()),
 ]
 CPU_CASES = [
     Case("PEARL", "ViT-Ti", 32),
     Case("PEARL with OPG", "ViT-Ti", 8),
     Case("PECTP", "ViT-Ti", 8),
-    Case("PEARL", "ViT-Ti", 8, first=True),
-    Case("PECTP", "ViT-Ti", 8, first=True),
-    Case("RanPAC", "ViT-Ti", 8, first=True),
     Case("PEARL", "ViT-B", 1),
     Case("PEARL", "ViT-B", 4),
+    *(Case(method, "ViT-Ti", 8, first=True) for method in ADAPTING),
+    *(Case(method, "ViT-Ti", 8) for method in POOLS),
 ]
 
 

@@ -113,7 +113,10 @@ class Checkpoints(Supervisor):
         self._write(tensors, write)
 
     def mend(self, description: dict[str, Any]) -> None:
-        """Rewrites the JSON files if a crash came between the model and them."""
+        """Does what was left to do if a crash came just after the model was written."""
+        progress = self.folder / PROGRESS_FILE
+        if self.writes and progress.exists() and read_description(progress)["task"] < len(description["tasks"]):
+            progress.unlink()
         path = self.folder / RESULTS_FILE
         if self.writes and (
             not path.exists() or path.stat().st_mtime_ns < (self.folder / MODEL_FILE).stat().st_mtime_ns

@@ -112,7 +112,9 @@ class Learner:
             stack.callback(task.images.cancel)
             task.images.wait()
             clock.lap("decode")
-            self.origin |= {"shards": without_credentials(str(source.folder if isinstance(source, ShardSet) else source))}
+            self.origin |= {
+                "shards": without_credentials(str(source.folder if isinstance(source, ShardSet) else source))
+            }
             with model.undone_on_failure():
                 test_set = TestSet(model.method, model.preprocess, once=True)
                 return self.learn_task(task, sources, test_set, clock, Supervisor(), progress)

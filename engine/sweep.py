@@ -55,7 +55,7 @@ def sweep(command: TrainCommand, shards: ShardSet, world: World) -> None:
     if len(results) > 1:
         print(spread_line(results))
     if recipe:
-        average, final = (mean([result[key] for result in results]) for key in ('average_accuracy', 'final_accuracy'))
+        average, final = (mean([result[key] for result in results]) for key in ("average_accuracy", "final_accuracy"))
         print(
             f"{command.recipe}: average {percent(average)} (published {percent(recipe.published[0])})  "
             f"final {percent(final)} (published {percent(recipe.published[1])}). {recipe.note}"

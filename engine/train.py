@@ -32,7 +32,9 @@ def defaults_for(command: TrainCommand) -> TrainCommand | None:
 def list_recipes() -> None:
     print(f"{'recipe':<20} classes  tasks  published average / final")
     for name, recipe in RECIPES.items():
-        print(f"{name:<20} {recipe.classes:>7}  {recipe.tasks:>5}  {recipe.published[0]:.2f} / {recipe.published[1]:.2f}")
+        print(
+            f"{name:<20} {recipe.classes:>7}  {recipe.tasks:>5}  {recipe.published[0]:.2f} / {recipe.published[1]:.2f}"
+        )
 
 
 def join_world(command: TrainCommand) -> "World":

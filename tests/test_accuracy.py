@@ -18,12 +18,23 @@ def twenty_classes(real_data, tmp_path_factory):
 
 
 def run(shards, out, *flags):
-    main(list(map(str, ["--shards", shards, "--out", out, "--tasks", 4, "--preprocess", "pilot", "--device", "cpu", *flags])))
+    main(
+        list(
+            map(
+                str,
+                ["--shards", shards, "--out", out, "--tasks", 4, "--preprocess", "pilot", "--device", "cpu", *flags],
+            )
+        )
+    )
     return read_results(out)
 
 
 # Computed with timm and torchvision alone.
-@pytest.mark.parametrize(("backbone", "curve"), [(TINY, [83.0, 82.5, 78.33, 76.75])])
+@pytest.mark.parametrize(
+    ("backbone", "curve"),
+    [(TINY, [83.0, 82.5, 78.33, 76.75]), (BASE, [100.0, 93.0, 91.33, 92.0])],
+    ids=["tiny", "base"],
+)
 def test_simplecil_gives_the_reference_curve(twenty_classes, tmp_path, backbone, curve):
     results = run(twenty_classes, tmp_path, "--method", "simplecil", "--backbone", backbone)
     assert results["class_order"][:5] == ["butterfly", "bee", "bed", "bicycle", "bridge"]

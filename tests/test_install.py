@@ -27,7 +27,11 @@ def checkout(shards, tmp_path_factory):
             (folder / name).write_bytes((ROOT / name).read_bytes())
     (folder / "data_shards" / "omni").mkdir()
     (folder / "data_shards" / "omni" / "index.json").write_bytes((shards / "index.json").read_bytes())
-    for git in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test@example.org", "commit", "-m", "all"]):
+    for git in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=test", "-c", "user.email=test@example.org", "commit", "-m", "all"],
+    ):
         check_output("git", *git, cwd=folder)
     return folder
 
@@ -42,7 +46,11 @@ def test_it_packs_and_trains(checkout, photos, small_flags, tmp_path, source):
         (requirement,) = tmp_path.glob("*.whl")
     site = Path(check_output(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))").strip())
     check_output(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement)
-    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"engine", "data_shards", "nacre_kernels"}
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {
+        "engine",
+        "data_shards",
+        "nacre_kernels",
+    }
     assert not (site / "data_shards" / "omni").exists()
 
     # The dependencies come from this environment. A path entry does not bring its editable checkout along.
@@ -50,7 +58,11 @@ def test_it_packs_and_trains(checkout, photos, small_flags, tmp_path, source):
     work = tmp_path / "work"
     work.mkdir()
     check_output(python, "-E", "-m", "data_shards.pack", photos, "data_shards/omni", cwd=work)
-    check_output(python, "-E", "-m", "engine.train", "--shards", "data_shards/omni", *small_flags, "--out", "run", cwd=work)
+    check_output(
+        python, "-E", "-m", "engine.train", "--shards", "data_shards/omni", *small_flags, "--out", "run", cwd=work
+    )
     assert read_results(work / "run")["final_accuracy"] > 50
-    where = check_output(python, "-E", "-c", "import engine, data_shards; print(engine.__file__, data_shards.__file__)", cwd=work)
+    where = check_output(
+        python, "-E", "-c", "import engine, data_shards; print(engine.__file__, data_shards.__file__)", cwd=work
+    )
     assert all(Path(file).is_relative_to(site) for file in where.split())

@@ -37,7 +37,7 @@ def add(parent, shards, out, *flags):
 @pytest.mark.parametrize("method", METHODS)
 def test_added_classes_equal_an_uninterrupted_run(train, parts, tmp_path, method):
     """The first run plans one task, so both additions go beyond its plan."""
-    flags, in_order = ("--method", method), ("--order-seed", None)
+    flags, in_order = ("--method", method, "--coda.share", 7), ("--order-seed", None)
     first = train(*flags, *in_order, "--shards", parts[0], "--tasks", 1, "--pearl.slice-rows", 5, out="first")
     before = contents(first)
     second = add(first, parts[1], tmp_path / "second", *in_order, "--test-shards", parts[0])

@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench.scenario import RandomBatch, model_at
+from engine import Learner
 from engine.checkpoints import Checkpoints
 from engine.methods import METHODS
 from engine.methods.base import Batch
@@ -85,7 +86,7 @@ def test_a_saved_model_gives_the_trained_scores_at_any_batch_size(train, monkeyp
     monkeypatch.setattr(Model, "learn", lambda self, *args: models.append(self) or learn(self, *args))
     with torch.enable_grad():
         saved = SavedModel.open(train("--method", *variant, "--task-sizes", 3, 1, 2, "--epochs", 1))
-    loaded = saved.load(saved.pretrained(), CPU).method
+    loaded = Learner(saved.settings, CPU, None, saved).model.method
     images = torch.randn(64, 3, 32, 32, generator=torch.Generator().manual_seed(0))
     together, alone = loaded(images), torch.cat([loaded(image) for image in images.split(1)])
     assert together.shape == (64, 6)

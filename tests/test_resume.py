@@ -47,7 +47,9 @@ def attempts(request, shards, small_flags, tmp_path_factory):
 
 
 def assert_same_run(one, other):
-    torch.testing.assert_close(load_file(one / "model.safetensors"), load_file(other / "model.safetensors"), rtol=0, atol=0)
+    torch.testing.assert_close(
+        load_file(one / "model.safetensors"), load_file(other / "model.safetensors"), rtol=0, atol=0
+    )
     results = [read_results(run) for run in (one, other)]
     assert results[0]["matrix"] == results[1]["matrix"]
     assert [task["trace"] for task in results[0]["tasks"]] == [task["trace"] for task in results[1]["tasks"]]
@@ -57,7 +59,9 @@ def test_killed_at_many_points(attempts):
     root, outcomes = attempts
     signals = [signal.SIGKILL if mishap == "SIGKILL" else signal.SIGXFSZ for mishap, *_ in KILLS]
     assert [outcome["status"] for outcome in outcomes["killed"]] == [-number for number in signals] + [0]
-    assert "| 2/6" in outcomes["killed"][1]["stderr"] or "| 3/6" in outcomes["killed"][1]["stderr"]  # not from the start
+    assert (
+        "| 2/6" in outcomes["killed"][1]["stderr"] or "| 3/6" in outcomes["killed"][1]["stderr"]
+    )  # not from the start
     assert_same_run(root / "killed", root / "calm")
 
     def kept(name):
@@ -92,7 +96,9 @@ def test_sigterm_to_a_launcher_saves_a_checkpoint(shards, small_flags, tmp_path)
 def test_checkpoints_come_by_the_clock(train, monkeypatch):
     clock, kept, keep = iter(range(0, 10**6, 100)), [], Checkpoints.keep
     monkeypatch.setattr("engine.checkpoints.time", type("Time", (), {"monotonic": lambda: next(clock)}))
-    monkeypatch.setattr(Checkpoints, "keep", lambda self, task, state: (kept.append(len(state["log"])), keep(self, task, state)))
+    monkeypatch.setattr(
+        Checkpoints, "keep", lambda self, task, state: (kept.append(len(state["log"])), keep(self, task, state))
+    )
     train("--tasks", 1)  # 16 steps of 100 seconds
     assert kept == [3, 6, 9, 12, 15, 16]
 

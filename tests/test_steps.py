@@ -107,4 +107,5 @@ class TestCompiledAndGraphed:
         ],
     )
     def test_16_bits(self, name, precision):
-        assert_no_worse_than_autocast(name, FULL_SIZE, precision, (8, 8, 8, 8, 5))
+        sizes = (32, 32, 32, 32, 11) if name == "pectp" else (8, 8, 8, 8, 5)  # 32 is enough for two lanes
+        assert_no_worse_than_autocast(name, FULL_SIZE, precision, sizes)

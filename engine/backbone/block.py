@@ -3,12 +3,12 @@
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from engine.backbone.adapter import AdapterWeights
 from nacre_kernels.add_norm import add_norm
-from nacre_kernels.linear import linear
+from nacre_kernels.dispatch import uses_triton
+from nacre_kernels.linear import dense, linear
 from nacre_kernels.mlp import MlpWeights, mlp
 from nacre_kernels.pair import Pair, lift
 from nacre_kernels.prefix_attention import prefix_attention
@@ -40,7 +40,9 @@ class BlockWeights(NamedTuple):
         return BlockWeights(
             *folded(block.attn.qkv, block.norm1),
             *folded(block.attn.proj, scale=block.ls1),
-            MlpWeights(*folded(block.mlp.fc1, block.norm2), down.T.contiguous(), down_bias),
+            MlpWeights(
+                *folded(block.mlp.fc1, block.norm2), down.T.contiguous() if uses_triton(down) else down.T, down_bias
+            ),
             block.attn.num_heads,
             block.norm1.eps,
         )
@@ -63,7 +65,7 @@ def run_block(
     """
     dtype = weights.qkv.dtype
     # The one product that is taken half by half: the backward pass keeps its result, and must not keep the old half.
-    qkv = normed.map(lambda half: F.linear(half, weights.qkv, weights.qkv_bias))
+    qkv = normed.map(lambda half: dense(half, weights.qkv, weights.qkv_bias))
     mixed = prefix_attention(qkv, prefix, weights.heads, queries)
     if queries is not None:
         stream = stream.map(lambda half: half[:, :queries])

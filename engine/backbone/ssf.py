@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from engine.backbone.vit import FrozenViT
+from nacre_kernels.linear import dense
 from nacre_kernels.pair import Pair
 from nacre_kernels.prefix_attention import prefix_attention
 
@@ -57,7 +58,7 @@ def _run_block(
         return _affine(x, affines[name])
 
     def linear(name: str, x: Tensor) -> Tensor:
-        return _affine(F.linear(x.to(dtype), weights[f"{name}_weight"], weights.get(f"{name}_bias")), affines[name])
+        return _affine(dense(x.to(dtype), weights[f"{name}_weight"], weights.get(f"{name}_bias")), affines[name])
 
     qkv = linear("attn_qkv", norm("norm1", stream)).to(dtype)
     mixed = prefix_attention(Pair(qkv), None, heads, queries).new

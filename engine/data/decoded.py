@@ -29,6 +29,8 @@ def decode_samples(shards: ShardSet, samples: np.ndarray) -> list[np.ndarray]:
     kept, known = (shards.kept, shards.pixels) if isinstance(shards, RememberingSet) else (frozenset(), {})
     keys = samples[["shard", "offset"]].tolist()
     missing = [n for n, key in enumerate(keys) if key not in known]
-    fresh = {keys[n]: decode(data).ravel() for n, data in zip(missing, read_images(shards, samples[missing]), strict=True)}
+    fresh = {
+        keys[n]: decode(data).ravel() for n, data in zip(missing, read_images(shards, samples[missing]), strict=True)
+    }
     known.update({key: pixels for key, pixels in fresh.items() if key[0] in kept})
     return [fresh[key] if key in fresh else known[key] for key in keys]

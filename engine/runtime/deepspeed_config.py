@@ -7,6 +7,7 @@ from typing import Any
 from engine.errors import NacreError
 
 OWN_PRECISION = "the run chooses it with --precision, and keeps what trains in fp32"
+PRECISIONS = ("fp16", "bf16", "bfloat16", "amp", "torch_autocast")
 SIZES = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 
 
@@ -36,7 +37,7 @@ def read_deepspeed_config(path: Path, batch_size: int | None, accumulate: int, r
         ("optimizer", (), "the method chooses the optimiser; see --lr and --weight-decay"),
         ("scheduler", (), "the method chooses the schedule; see --lr and --epochs"),
         ("managed_gradient_accumulation", (True,), "accumulation is set by --accumulate"),
-        *((f"{name}.enabled", (False,), OWN_PRECISION) for name in ("fp16", "bf16", "bfloat16", "amp", "torch_autocast")),
+        *((f"{name}.enabled", (False,), OWN_PRECISION) for name in PRECISIONS),
         ("zero_optimization.stage", (0, 1, 2), "every rank needs all the parameters, so stages 0 to 2 are supported"),
         *((f"zero_optimization.{name}.device", ("none",), "the optimiser steps on the device")
           for name in ("offload_optimizer", "offload_param")),

@@ -38,7 +38,7 @@ class LaunchedWorld(World):
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ["LOCAL_SIZE"])
         store = dist.PrefixStore(f"nacre/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         dist.init_process_group("nccl" if gpu else "gloo", None, PATIENCE, self.size, self.rank, store)
-        self.host = dist.new_group(backend="gloo", timeout=PATIENCE)  # small values, without waiting for the GPU
+        self.host: Any = dist.new_group(backend="gloo", timeout=PATIENCE)  # small values, without waiting for the GPU
         self.board = store.clone()
 
     def configure(self, deepspeed_config: Path | None, batch_size: int | None, accumulate: int) -> None:

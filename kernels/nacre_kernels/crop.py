@@ -52,7 +52,7 @@ def _filter(x, BICUBIC: tl.constexpr):
 
 @triton.jit
 def _taps(positions, length, resized, BICUBIC: tl.constexpr):
-    """For output `positions` on one axis: the first tap, the filter's argument there and its step, and the tap count."""
+    """For output `positions` on one axis: the first tap, the filter's argument there, its step, the tap count."""
     scale = length.to(tl.float64) / resized.to(tl.float64)
     stretch = tl.maximum(scale, 1.0)
     support = stretch * (2 if BICUBIC else 1)

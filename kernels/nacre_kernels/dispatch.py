@@ -2,7 +2,6 @@
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -18,9 +17,3 @@ def uses_triton(tensor: Tensor) -> bool:
 def is_hopper() -> bool:
     """Tiles are tuned on Hopper. Other chips get tiles that fit the smallest shared memory, sm_89's."""
     return INTERPRETED or triton.runtime.driver.active.get_current_target().arch == 90
-
-
-@triton.jit
-def dot(a, b, total=None):
-    """A matrix product that keeps fp32 operands at fp32 accuracy; Triton's default rounds them to 10 bits."""
-    return tl.dot(a, b, total, input_precision="tf32x3" if a.dtype == tl.float32 else None)

@@ -16,7 +16,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from nacre_kernels.dispatch import INTERPRETED, dot, is_hopper, uses_triton
+from nacre_kernels.dispatch import INTERPRETED, is_hopper, uses_triton
+from nacre_kernels.linear import dense
 from nacre_kernels.pair import Pair, attach, needs_grad, unstack
 
 ALIGNMENT = 128  # a tile holds GELU units or an adapter's, never both
@@ -32,7 +33,7 @@ class MlpWeights(NamedTuple):
 
 
 def reference(x: Tensor, weights: MlpWeights) -> Tensor:
-    return F.linear(F.gelu(F.linear(x, weights.up, weights.up_bias)), weights.down.T, weights.down_bias)
+    return dense(F.gelu(dense(x, weights.up, weights.up_bias)), weights.down.T, weights.down_bias)
 
 
 @triton.jit
@@ -68,9 +69,10 @@ def _product(x, weight, row, col, W: tl.constexpr, STRIP: tl.constexpr):
     tall: tl.constexpr = x.block_shape[0]
     wide: tl.constexpr = weight.block_shape[0]
     deep: tl.constexpr = x.block_shape[1]
+    precision: tl.constexpr = "tf32x3" if x.dtype == tl.float32 else None  # plain tf32 would round to 10 bits
     total = tl.zeros([tall, wide], tl.float32)
     for k in range(0, W, deep):
-        total = dot(x.load([row, k]), weight.load([col, k]).T, total)
+        total = tl.dot(x.load([row, k]), weight.load([col, k]).T, total, input_precision=precision)
     if wide == STRIP:
         return (total,)
     elif wide == 2 * STRIP:
@@ -141,7 +143,7 @@ class _Tiles(NamedTuple):
     @staticmethod
     def choose(x: Tensor) -> "_Tiles":
         if x.dtype == torch.float32:
-            return _Tiles(64, 64, 16, 8, 2)
+            return _Tiles(32, 64, 16, 4, 2)
         if x.shape[0] * x.shape[1] <= 512 or not is_hopper():
             return _Tiles(64, 64, 32, 4, 4)
         return _Tiles(128, 128, 64, 4, 3)

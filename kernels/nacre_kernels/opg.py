@@ -107,9 +107,11 @@ def forward_op(drifts: list[Tensor], weights: list[float]) -> tuple[Tensor, Tens
     batch, tokens, width = block_sum.shape
     for n in range(columns.shape[1]):
         columns[:, n] = drifts[n].sum(1, dtype=torch.float32)
+    held = len(drifts) * triton.next_power_of_2(width) * drifts[0].element_size()  # bytes in one program's registers
+    warps = min(16, max(2, triton.next_power_of_2(held // 12288)))
     _opg_forward[(batch * tokens,)](
         tuple(drift.contiguous() for drift in drifts), columns if columns.numel() else None,
-        loss, block_sum, row_sums, *weights, N=tokens, W=width, num_warps=2,
+        loss, block_sum, row_sums, *weights, N=tokens, W=width, num_warps=warps,
     )  # fmt: skip
     return loss.sum(1), block_sum, row_sums, columns
 

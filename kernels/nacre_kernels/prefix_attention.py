@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nacre_kernels.dispatch import dot, is_hopper, uses_triton
+from nacre_kernels.dispatch import uses_triton
 from nacre_kernels.pair import Pair, lift, unstack
 
 
@@ -32,6 +32,11 @@ def reference(qkv: Tensor, prefix: Tensor | None, heads: int, queries: int) -> T
 # A program takes OUTER rows of one image and head, and meets the other side INNER rows at a time, then TAIL at a time.
 # Keys are numbered with the prefix last, so that a ragged end of the tokens and a short prefix share one narrow tile.
 # Softmax works in base 2.
+
+
+@triton.jit
+def _dot(a, b, total=None):
+    return tl.dot(a, b, total, input_precision="ieee")  # by default, fp32 operands are rounded to 10 bits
 
 
 @triton.jit
@@ -84,7 +89,7 @@ def _softmax_step(scores, v, top, mass, total, D: tl.constexpr):
     new_top = tl.maximum(top, tl.max(scores, 1) * scale)
     p = tl.exp2(scores * scale - new_top[:, None])
     shrink = tl.exp2(top - new_top)
-    return new_top, mass * shrink + tl.sum(p, 1), dot(p.to(v.dtype), v, total * shrink[:, None])
+    return new_top, mass * shrink + tl.sum(p, 1), _dot(p.to(v.dtype), v, total * shrink[:, None])
 
 
 @triton.jit(do_not_specialize=["batch", "group"])
@@ -110,12 +115,12 @@ def _attention_forward(
     for start in tl.static_range(N // INNER * INNER, N + P, TAIL):
         last = start + tl.arange(0, TAIL)
         last_k, last_v = _load_keys(qkv, prefix, last, N, P, W, D)
-        scores = tl.where(last[None, :] < N + P, dot(q, last_k.T), -float("inf"))
+        scores = tl.where(last[None, :] < N + P, _dot(q, last_k.T), -float("inf"))
         top, mass, total = _softmax_step(scores, last_v, top, mass, total, D)
     for first in range(0, N // INNER * INNER, INNER):
         keys = first + tl.arange(0, INNER)
         k, v = _load(qkv + W, keys, None, 3 * W, D), _load(qkv + 2 * W, keys, None, 3 * W, D)
-        top, mass, total = _softmax_step(dot(q, k.T), v, top, mass, total, D)
+        top, mass, total = _softmax_step(_dot(q, k.T), v, top, mass, total, D)
 
     total = (total * (1 / mass)[:, None]).to(q.dtype)
     if out_rows is not None:
@@ -127,7 +132,7 @@ def _attention_forward(
 @triton.jit
 def _query_step(scores, k, v, grad, lse, delta, total, D: tl.constexpr):
     p = tl.exp2(scores * (1.4426950408889634 / D**0.5) - lse[:, None])
-    return dot((p * (dot(grad, v.T) - delta[:, None])).to(k.dtype), k, total)
+    return _dot((p * (_dot(grad, v.T) - delta[:, None])).to(k.dtype), k, total)
 
 
 @triton.jit(do_not_specialize=["group"])
@@ -154,12 +159,12 @@ def _attention_backward_queries(
         for start in tl.static_range(N // INNER * INNER, N + P, TAIL):
             last = start + tl.arange(0, TAIL)
             last_k, last_v = _load_keys(qkv, prefix, last, N, P, W, D)
-            scores = tl.where(last[None, :] < N + P, dot(q, last_k.T), -float("inf"))
+            scores = tl.where(last[None, :] < N + P, _dot(q, last_k.T), -float("inf"))
             total = _query_step(scores, last_k, last_v, grad, row_lse, row_delta, total, D)
         for first in range(0, N // INNER * INNER, INNER):
             keys = first + tl.arange(0, INNER)
             k, v = _load(qkv + W, keys, None, 3 * W, D), _load(qkv + 2 * W, keys, None, 3 * W, D)
-            total = _query_step(dot(q, k.T), k, v, grad, row_lse, row_delta, total, D)
+            total = _query_step(_dot(q, k.T), k, v, grad, row_lse, row_delta, total, D)
         _store(_start(grad_qkv, image, head, N, 3 * W, D), rows, rows < Q, total * D**-0.5, 3 * W, D)
     tl.store(delta + stats, row_delta)
 
@@ -168,9 +173,9 @@ def _attention_backward_queries(
 def _key_step(k, v, qkv, grad_out, lse, delta, rows, inside, grad_k, grad_v, W: tl.constexpr, D: tl.constexpr):
     """Rows past the last query add nothing, as their `grad_out` and `delta` are zero."""
     q, grad = _load(qkv, rows, inside, 3 * W, D), _load(grad_out, rows, inside, W, D)
-    p = tl.exp2(dot(k, q.T) * (1.4426950408889634 / D**0.5) - tl.load(lse + rows)[None, :])
-    grad_scores = p * (dot(v, grad.T) - tl.load(delta + rows)[None, :])
-    return dot(grad_scores.to(q.dtype), q, grad_k), dot(p.to(q.dtype), grad, grad_v)
+    p = tl.exp2(_dot(k, q.T) * (1.4426950408889634 / D**0.5) - tl.load(lse + rows)[None, :])
+    grad_scores = p * (_dot(v, grad.T) - tl.load(delta + rows)[None, :])
+    return _dot(grad_scores.to(q.dtype), q, grad_k), _dot(p.to(q.dtype), grad, grad_v)
 
 
 @triton.jit(do_not_specialize=["group"])
@@ -219,10 +224,10 @@ def _outer(qkv: Tensor) -> int:
 def _launch(kernel: Any, images: int, rows: int, tokens: int, extra: int, *args: Any, **shape: int) -> None:
     """Covers `rows` rows of each image and head, each against `tokens` + `extra` rows of the other side."""
     outer = _outer(args[0])
-    inner, stages = (16, 1) if args[0].dtype == torch.float32 else (16, 2) if shape["D"] > 64 else (32, 3)
+    inner, warps, stages = (16, 8, 1) if outer == 16 else (16, 4, 2) if shape["D"] > 64 else (32, 4, 3)
     tail = min(inner, max(16, triton.next_power_of_2(tokens % inner + extra)))
     grid = (images * shape["H"] * triton.cdiv(rows, outer),)
-    kernel[grid](*args, **shape, OUTER=outer, INNER=inner, TAIL=tail, num_warps=4, num_stages=stages)
+    kernel[grid](*args, **shape, OUTER=outer, INNER=inner, TAIL=tail, num_warps=warps, num_stages=stages)
 
 
 def _shape(qkv: Tensor, prefix: Tensor | None, heads: int, queries: int) -> dict[str, int]:

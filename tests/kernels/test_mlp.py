@@ -16,7 +16,15 @@ def make(width, hidden, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("shape", "hidden"), [((1, 1, 32), 128), ((2, 37, 48), 200), ((3, 101, 192), 256), pytest.param((70, 197, 64), 1024, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("shape", "hidden"),
+    [
+        ((1, 1, 32), 128),
+        ((2, 37, 48), 200),
+        ((3, 101, 192), 256),
+        pytest.param((70, 197, 64), 1024, marks=pytest.mark.gpu),
+    ],
+)
 def test_matches_the_reference(dtype, shape, hidden):
     weights = make(shape[2], hidden, dtype)
     x = Pair(random(*shape, dtype=dtype, grad=True), random(*shape, dtype=dtype))
@@ -42,7 +50,9 @@ def test_gelu_is_accurate_over_the_whole_range():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("tokens", "hidden"), [(9, 128), (70, 384), (300, 256), pytest.param(14_000, 1024, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("tokens", "hidden"), [(9, 128), (70, 384), (300, 256), pytest.param(14_000, 1024, marks=pytest.mark.gpu)]
+)
 def test_an_adapter_rides_along(dtype, tokens, hidden):
     weights, stream = make(32, hidden + 64, dtype), random(2, tokens, 32) * 3 + 1
     state = add_norm(Pair(stream), None, 1e-6, dtype)

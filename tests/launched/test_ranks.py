@@ -34,10 +34,18 @@ def jobs(shards, small_flags, tmp_path_factory):
         "pearl": common,
         "pectp": [*common, "--method", "pectp", "--loss.opg-divisor", 50],
         "fp16": [*common, "--precision", "fp16", "--epochs", 1],
-        "fewer samples than ranks": [*common, "--shards", pack(few, few.with_name("few-shards"), progress=False).folder],
+        "fewer samples than ranks": [
+            *common,
+            "--shards",
+            pack(few, few.with_name("few-shards"), progress=False).folder,
+        ],
         "streamed": [*common, "--method", "pectp", "--cache-gb", 0, "--epochs", 1],
-        **{name: [*common, "--method", name, "--epochs", 1, "--batch-size", 13] for name in METHODS if name not in PROMPTS},
-    }  # fmt: skip
+        **{
+            name: [*common, "--method", name, "--epochs", 1, "--batch-size", 13]
+            for name in METHODS
+            if name not in PROMPTS
+        },
+    }
 
 
 @pytest.fixture(scope="module")
@@ -52,19 +60,25 @@ def launched(request, jobs, alone, tmp_path_factory):
     """The folder with every job's run, and the launcher's output."""
     folder, (extra, stage) = tmp_path_factory.mktemp("launched"), LAYOUTS[request.param]
     if stage:
-        (folder / "zero.json").write_text(json.dumps({"zero_optimization": {"stage": stage}, "train_batch_size": "auto"}))
+        (folder / "zero.json").write_text(
+            json.dumps({"zero_optimization": {"stage": stage}, "train_batch_size": "auto"})
+        )
         extra = [*extra, "--deepspeed-config", folder / "zero.json"]
     # A run that one process began, and that these ranks resume in the middle of its first task.
     (folder / "resumed").mkdir()
     shutil.copy(alone / "pectp" / "step-0-3.safetensors", folder / "resumed" / "progress.safetensors")
-    everything = [[*flags, *extra, "--out", folder / name] for name, flags in (jobs | {"resumed": jobs["pectp"]}).items()]
+    everything = [
+        [*flags, *extra, "--out", folder / name] for name, flags in (jobs | {"resumed": jobs["pectp"]}).items()
+    ]
     (folder / "jobs.json").write_text(json.dumps(everything, default=str))
     ranks = int(request.param[0])
     if "nodes" in request.param:
         port = free_port()
         nodes = [torchrun(2 - node, RECORDER, folder / "jobs.json", nodes=2, node=node, port=port) for node in (0, 1)]
         return folder, "".join(map(finish, nodes))
-    return folder, finish((deepspeed if "deepspeed" in request.param else torchrun)(ranks, RECORDER, folder / "jobs.json"))
+    return folder, finish(
+        (deepspeed if "deepspeed" in request.param else torchrun)(ranks, RECORDER, folder / "jobs.json")
+    )
 
 
 @pytest.mark.parametrize("method", PROMPTS)
@@ -103,7 +117,13 @@ def test_every_job_counts_each_sample_once(jobs, alone, launched):
 def test_resuming_on_another_number_of_ranks(alone, launched):
     resumed = launched[0] / "resumed"
     assert not (resumed / "step-0-3.safetensors").exists()
-    assert error(load_file(resumed / "model.safetensors")["prompts"], load_file(alone / "pectp" / "model.safetensors")["prompts"]) < 1e-3
+    assert (
+        error(
+            load_file(resumed / "model.safetensors")["prompts"],
+            load_file(alone / "pectp" / "model.safetensors")["prompts"],
+        )
+        < 1e-3
+    )
 
 
 def test_only_rank_0_prints(jobs, launched):
