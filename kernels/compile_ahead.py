@@ -59,8 +59,10 @@ def launch_attention(dtype: torch.dtype) -> Iterator[str]:
 def launch_add_norm(dtype: torch.dtype) -> Iterator[str]:
     for width, (halves, prompted) in itertools.product((192, 768, 1024), [(1, False), (2, False), (2, True)]):
         stream, prompts = torch.empty(halves, 202, width), torch.empty(halves, 5, width) if prompted else None
+        branch, sizes = stream.to(dtype), (1, halves, 1e-6, dtype)
+        add_norm.forward_op(stream, None, branch, None, *sizes, True, halves == 2, False)
         out, normed, _, moments, _ = add_norm.forward_op(
-            stream, stream.to(dtype), prompts, 1, halves, 1e-6, dtype, halves == 2, prompted
+            stream, branch, branch, prompts, *sizes, False, halves == 2, prompted
         )
         add_norm.backward_op(out, normed, normed if prompted else None, normed, moments, 5 * prompted, True)
         yield f"width {width}, {halves} halves, prompts: {prompted}"

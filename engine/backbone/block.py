@@ -69,9 +69,10 @@ def run_block(
     mixed = prefix_attention(qkv, prefix, weights.heads, queries)
     if queries is not None:
         stream = stream.map(lambda half: half[:, :queries])
-    middle = add_norm(stream, linear(mixed, weights.proj, weights.proj_bias), weights.eps, dtype)
+    attended = linear(mixed, weights.proj, weights.proj_bias)
+    middle = add_norm(stream, attended, weights.eps, dtype, defer=adapter is None)  # only an adapter reads the sum
     branch = mlp(middle.normed, weights.mlp, middle.moments)
     if adapter is not None:
         branch = lift(lambda branch, stream: branch + adapter(stream, keys, dtype), branch, middle.stream)
-    out = add_norm(middle.stream, branch, weights.eps, dtype, next_prompts, drift)
+    out = add_norm(middle.stream, branch, weights.eps, dtype, next_prompts, drift, pending=middle.pending)
     return out.stream, out.normed, out.drift

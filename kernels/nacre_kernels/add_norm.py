@@ -4,6 +4,9 @@ h        = stream + branch            [batch, tokens, width], fp32; the branch m
 drift    = h_new - h_old              what OPG pools; only if asked for
 stream'  = h, its last rows replaced by `prompts` [1, count, width], if there are any
 normed   = LayerNorm(stream')         no scale or shift: those are folded into the next layer's weights
+
+In the middle of a block the sum need not be stored: with `defer`, the kernel returns the stream as it came, and the
+branch as `pending`, for the next call to add again. That is the same arithmetic, over fewer bytes.
 """
 
 from typing import NamedTuple
@@ -14,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nacre_kernels.dispatch import uses_triton
+from nacre_kernels.dispatch import contiguous, uses_triton
 from nacre_kernels.pair import Pair, attach, lift, needs_grad, unstack
 
 
@@ -23,6 +26,7 @@ class Normed(NamedTuple):
     normed: Pair
     drift: Tensor | None = None
     moments: Tensor | None = None  # [rows, 2]: the mean and 1 / std that the kernel normalised with
+    pending: Tensor | None = None  # the rows of a branch that `stream` still lacks, although its gradient does not
 
 
 def reference(
@@ -39,7 +43,7 @@ def reference(
 
 @triton.jit(do_not_specialize=["count", "stream_half", "prompt_half"])
 def _add_norm_forward(
-    stream, branch, prompts, out, normed, normed_new, moments, drift, count, stream_half, prompt_half, eps,
+    stream, pending, branch, prompts, out, normed, normed_new, moments, drift, count, stream_half, prompt_half, eps,
     N: tl.constexpr, K: tl.constexpr, W: tl.constexpr, HALVES: tl.constexpr,
 ):  # fmt: skip
     """One program takes the same row of both halves. `*_half` is where an input's old half starts: 0 if shared."""
@@ -49,6 +53,8 @@ def _add_norm_forward(
     sums = ()
     for half in tl.static_range(HALVES):
         h = tl.load(stream + (half * stream_half + row) * W + cols, mask, other=0.0)
+        if pending is not None:
+            h += tl.load(pending + (half * count + row) * W + cols, mask, other=0.0).to(tl.float32)
         if branch is not None:
             h += tl.load(branch + (half * count + row) * W + cols, mask, other=0.0).to(tl.float32)
         sums += (h,)
@@ -61,7 +67,8 @@ def _add_norm_forward(
             if prompt >= 0:
                 h = tl.load(prompts + (half * prompt_half + prompt) * W + cols, mask, other=0.0)
         at = half * count + row
-        tl.store(out + at * W + cols, h, mask)
+        if out is not None:
+            tl.store(out + at * W + cols, h, mask)
         mean = tl.sum(h) / W
         h = tl.where(mask, h - mean, 0.0)
         rstd = tl.rsqrt(tl.sum(h * h) / W + eps)
@@ -103,12 +110,12 @@ def _if_filled(tensor: Tensor) -> Tensor | None:
 
 
 def _forward_outputs(
-    stream: Tensor, branch: Tensor | None, prompts: Tensor | None,
-    batch: int, halves: int, eps: float, dtype: torch.dtype, keep: bool, drift: bool,
+    stream: Tensor, pending: Tensor | None, branch: Tensor | None, prompts: Tensor | None,
+    batch: int, halves: int, eps: float, dtype: torch.dtype, defer: bool, keep: bool, drift: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     _, tokens, width = stream.shape
     return (
-        stream.new_empty(halves * batch, tokens, width),
+        stream.new_empty(0 if defer else halves * batch, tokens, width),
         stream.new_empty(halves * batch, tokens, width, dtype=dtype),
         stream.new_empty(batch if keep else 0, tokens, width, dtype=dtype),
         stream.new_empty(halves * batch * tokens, 2),
@@ -118,14 +125,14 @@ def _forward_outputs(
 
 @torch.library.custom_op("nacre::add_norm", mutates_args=())
 def forward_op(
-    stream: Tensor, branch: Tensor | None, prompts: Tensor | None,
-    batch: int, halves: int, eps: float, dtype: torch.dtype, keep: bool, drift: bool,
+    stream: Tensor, pending: Tensor | None, branch: Tensor | None, prompts: Tensor | None,
+    batch: int, halves: int, eps: float, dtype: torch.dtype, defer: bool, keep: bool, drift: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    """Returns stream', normed, a copy of its new half (if `keep`), the moments and the drift (if `drift`)."""
-    outputs = _forward_outputs(stream, branch, prompts, batch, halves, eps, dtype, keep, drift)
+    """Returns stream', normed, a copy of its new half, the moments and the drift; those not asked for are empty."""
+    outputs = _forward_outputs(stream, pending, branch, prompts, batch, halves, eps, dtype, defer, keep, drift)
     _, tokens, width = stream.shape
     count, replaced = batch * tokens, 0 if prompts is None else prompts.shape[1]
-    inputs = (None if tensor is None else tensor.contiguous() for tensor in (stream, branch, prompts))
+    inputs = map(contiguous, (stream, pending, branch, prompts))
     _add_norm_forward[(count,)](
         *inputs, *map(_if_filled, outputs), count, stream.shape[0] * tokens - count,
         0 if prompts is None else (len(prompts) - 1) * replaced, eps,
@@ -154,7 +161,7 @@ def backward_op(
     """Returns the gradient of the stream, of the branch (if `to_branch`) and, for each image, of the prompts."""
     outputs = _backward_outputs(grad_out, grad_normed, grad_drift, normed, moments, replaced, to_branch)
     batch, tokens, width = normed.shape
-    grads = (None if grad is None else grad.contiguous() for grad in (grad_out, grad_normed, grad_drift))
+    grads = map(contiguous, (grad_out, grad_normed, grad_drift))
     _add_norm_backward[(batch * tokens,)](
         *grads, normed, moments, *map(_if_filled, outputs),
         N=tokens if replaced else 0, K=replaced, W=width, num_warps=4,
@@ -167,8 +174,9 @@ backward_op.register_fake(_backward_outputs)
 
 
 def add_norm(
-    stream: Pair, branch: Pair | None, eps: float, dtype: torch.dtype, prompts: Pair | None = None, drift: bool = False
-) -> Normed:
+    stream: Pair, branch: Pair | None, eps: float, dtype: torch.dtype, prompts: Pair | None = None,
+    drift: bool = False, *, defer: bool = False, pending: Tensor | None = None,
+) -> Normed:  # fmt: skip
     if not uses_triton(stream.new):
         return reference(stream, branch, prompts, eps, dtype, drift)
     pairs = (stream, branch, prompts)
@@ -177,16 +185,22 @@ def add_norm(
     if paired and branch is not None and branch.old is None:
         branch = Pair(branch.new, branch.new.detach())
     batch, replaced = stream.new.shape[0], 0 if prompts is None else prompts.new.shape[1]
-    keep, drift = paired and needs_grad(*inputs), paired and drift
+    keep, drift, to_branch = paired and needs_grad(*inputs), paired and drift, branch is not None
+    rows, added = stream.rows(), None if branch is None else branch.rows()
     out, normed, kept, moments, delta = forward_op(
-        stream.rows(), None if branch is None else branch.rows(), None if prompts is None else prompts.rows(),
-        batch, 2 if paired else 1, eps, dtype, keep, drift,
+        rows, pending, added, None if prompts is None else prompts.rows(),
+        batch, 2 if paired else 1, eps, dtype, defer, keep, drift,
     )  # fmt: skip
-    saved, to_branch = kept if keep else normed, branch is not None
+    out = rows if defer else out
 
-    def rule(grad_out: Tensor, grad_normed: Tensor, grad_drift: Tensor | None = None) -> list[Tensor | None]:
-        grads = backward_op(grad_out, grad_normed, grad_drift, saved, moments, replaced, to_branch)
+    def rule(
+        normed: Tensor, moments: Tensor, grad_out: Tensor, grad_normed: Tensor, grad_drift: Tensor | None = None
+    ) -> list[Tensor | None]:
+        grads = backward_op(grad_out, grad_normed, grad_drift, normed, moments, replaced, to_branch)
         return [grads[0], grads[1] if to_branch else None, grads[2].sum(0, keepdim=True) if replaced else None]
 
-    new = attach([out[:batch], normed[:batch], *([delta] if drift else [])], inputs, rule)
-    return Normed(unstack(new[0], out), unstack(new[1], normed), new[2] if drift else None, moments)
+    values = [out[:batch], normed[:batch], *([delta] if drift else [])]
+    new = attach(values, inputs, [kept if keep else normed, moments], rule)
+    return Normed(
+        unstack(new[0], out), unstack(new[1], normed), new[2] if drift else None, moments, added if defer else None
+    )

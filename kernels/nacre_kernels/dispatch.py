@@ -17,3 +17,7 @@ def uses_triton(tensor: Tensor) -> bool:
 def is_hopper() -> bool:
     """Tiles are tuned on Hopper. Other chips get tiles that fit the smallest shared memory, sm_89's."""
     return INTERPRETED or triton.runtime.driver.active.get_current_target().arch == 90
+
+
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()

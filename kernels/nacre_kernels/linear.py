@@ -20,5 +20,5 @@ def linear(x: Pair, weight: Tensor, bias: Tensor) -> Pair:
     if x.old is None or not uses_triton(x.new):
         return x.map(lambda half: dense(half, weight, bias))
     rows = F.linear(x.rows(), weight, bias)
-    (new,) = attach([rows[: x.new.shape[0]]], [x.new], lambda grad: (grad @ weight,))
+    (new,) = attach([rows[: x.new.shape[0]]], [x.new], [weight], lambda weight, grad: (grad @ weight,))
     return unstack(new, rows)

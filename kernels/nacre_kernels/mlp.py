@@ -214,5 +214,7 @@ def mlp(x: Pair, weights: MlpWeights, moments: Tensor | None = None) -> Pair:
     batch = x.new.shape[0]
     hidden, slope = forward_op(x.rows(), up, up_bias, moments, sums, batch if needs_grad(x.new) else 0)
     rows = F.linear(hidden, down.T, down_bias)
-    (new,) = attach([rows[:batch]], [x.new], lambda grad: (backward_op(grad, down, slope) @ up,))
+    (new,) = attach(
+        [rows[:batch]], [x.new], [up, down, slope], lambda up, down, slope, grad: (backward_op(grad, down, slope) @ up,)
+    )
     return unstack(new, rows)

@@ -50,17 +50,26 @@ def needs_grad(*tensors: Tensor | None) -> bool:
 
 class _Attach(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rule: Callable[..., Any], values: Sequence[Tensor], *inputs: Tensor | None) -> Any:
+    def forward(
+        ctx: Any, rule: Callable[..., Any], values: Sequence[Tensor], saved: Sequence[Tensor], *inputs: Tensor | None
+    ) -> Any:
         ctx.rule = rule
+        ctx.save_for_backward(*saved)
         return tuple(value.detach() for value in values)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        return None, None, *ctx.rule(*grads)
+        return None, None, None, *ctx.rule(*ctx.saved_tensors, *grads)
 
 
 def attach(
-    values: Sequence[Tensor], inputs: Sequence[Tensor | None], rule: Callable[..., Sequence[Tensor | None]]
+    values: Sequence[Tensor],
+    inputs: Sequence[Tensor | None],
+    saved: Sequence[Tensor],
+    rule: Callable[..., Sequence[Tensor | None]],
 ) -> Sequence[Tensor]:
-    """Makes `values`, computed outside autograd, differentiable: `rule` maps their gradients to those of `inputs`."""
-    return _Attach.apply(rule, tuple(values), *inputs) if needs_grad(*inputs) else values
+    """Makes `values`, computed outside autograd, differentiable: `rule(*saved, *grads)` gives those of `inputs`.
+
+    `rule` must not close over an activation. It would outlive the backward pass and, once compiled, never be freed.
+    """
+    return _Attach.apply(rule, tuple(values), tuple(saved), *inputs) if needs_grad(*inputs) else values

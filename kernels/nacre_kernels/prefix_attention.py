@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nacre_kernels.dispatch import uses_triton
+from nacre_kernels.dispatch import contiguous, uses_triton
 from nacre_kernels.pair import Pair, lift, unstack
 
 
@@ -235,10 +235,6 @@ def _shape(qkv: Tensor, prefix: Tensor | None, heads: int, queries: int) -> dict
     return {"N": qkv.shape[1], "P": length, "Q": queries, "H": heads, "D": qkv.shape[2] // 3 // heads}
 
 
-def _dense(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
-
-
 def _forward_outputs(
     qkv: Tensor, prefix: Tensor | None, old_qkv: Tensor | None, old_prefix: Tensor | None, heads: int, queries: int
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -260,7 +256,7 @@ def forward_op(
     old = qkv if old_qkv is None else old_qkv, prefix if old_prefix is None else old_prefix
     _launch(
         _attention_forward, len(rows) or batch, queries, shape["N"], shape["P"],
-        *map(_dense, (qkv, prefix, *old)), out, rows if len(rows) else None, lse,
+        *map(contiguous, (qkv, prefix, *old)), out, rows if len(rows) else None, lse,
         batch, 1 if prefix is None else batch // len(prefix), **shape,
     )  # fmt: skip
     return out, rows, lse
@@ -285,7 +281,7 @@ def backward_op(
     tokens, length = shape["N"], shape["P"]
     if queries < tokens:
         grad_qkv[:, queries:, :width] = 0
-    sources, grad, delta = (qkv.contiguous(), _dense(prefix)), grad.contiguous(), torch.empty_like(lse)
+    sources, grad, delta = (qkv.contiguous(), contiguous(prefix)), grad.contiguous(), torch.empty_like(lse)
     wanted, group = grad_qkv if to_qkv else None, 1 if prefix is None else batch // len(prefix)
     _launch(
         _attention_backward_queries, batch, queries, tokens, length,

@@ -38,7 +38,23 @@ def test_matches_the_reference(dtype, halves, width):
             assert_close(pair.new.grad, wanted.new.grad, dtype)
 
 
+@pytest.mark.parametrize("halves", [(1, 1), (1, 2), (2, 2)])
+def test_a_deferred_sum_changes_no_bit(halves):
+    stream = make(halves[0], 2, 7, 48)
+    first, second = (make(halves[1], 2, 7, 48, dtype=torch.float16) for _ in range(2))
+    results = []
+    for defer in (False, True):
+        middle = add_norm(stream, first, 1e-6, torch.float16, defer=defer)
+        end = add_norm(middle.stream, second, 1e-6, torch.float16, pending=middle.pending)
+        loss = sum(pair.new.float().sin().sum() for pair in (middle.normed, end.normed, end.stream))
+        grads = torch.autograd.grad(loss, [pair.new for pair in (stream, first, second)])
+        results.append([middle.normed.rows(), end.stream.rows(), end.normed.rows(), *grads])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 def test_opcheck():
     stream, branch = random(4, 5, 32), random(4, 5, 32)
-    torch.library.opcheck(forward_op, (stream, branch, random(2, 2, 32), 2, 2, 1e-6, torch.float32, True, True))
+    torch.library.opcheck(
+        forward_op, (stream, None, branch, random(2, 2, 32), 2, 2, 1e-6, torch.float32, False, True, True)
+    )
     torch.library.opcheck(backward_op, (stream, branch, None, random(4, 5, 32), random(20, 2), 2, True))

@@ -1,0 +1,46 @@
+"""A whole block of the ops under `torch.compile(fullgraph=True)`."""
+
+import gc
+
+import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from bench.scenario import random_backbone
+from engine.backbone.block import BlockWeights, run_block
+from nacre_kernels import mlp
+from nacre_kernels.add_norm import add_norm
+from nacre_kernels.opg import Pooling, opg_loss
+from nacre_kernels.pair import Pair
+from tests.numerics import DEVICE, assert_close, random
+
+pytestmark = pytest.mark.kernels
+
+
+@pytest.mark.parametrize("paired", [False, True])
+def test_it_matches_eager_and_frees_its_activations(paired, monkeypatch):
+    weights = BlockWeights.fold(random_backbone("test_vit").model.blocks[0], torch.device(DEVICE), torch.float32)
+    x, prefix = random(2, 5, 64, grad=True), Pair(random(1, 4, 128, grad=True), random(1, 4, 128) if paired else None)
+    slopes, allocate = [], mlp._forward_outputs
+
+    def watched(*args):
+        hidden, slope = allocate(*args)
+        slopes.append(StorageWeakRef(slope.untyped_storage()))
+        return hidden, slope
+
+    def step(block, pool):
+        stream, normed = add_norm(Pair(x), None, 1e-6, torch.float32)[:2]
+        loss = 0
+        for _ in range(2):
+            stream, normed, drift = block(stream, normed, weights, prefix, None, None, None, None, paired)
+            loss = loss + stream.new.sin().sum() + (pool([drift], Pooling(1.0, 1.0)).sum() if paired else 0)
+        return [loss, *torch.autograd.grad(loss, [x, prefix.new])]
+
+    monkeypatch.setattr(mlp, "_forward_outputs", watched)
+    compiled = [torch.compile(function, fullgraph=True, backend="aot_eager") for function in (run_block, opg_loss)]
+    results = step(*compiled), step(run_block, opg_loss)
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected, torch.float32)
+    gc.collect()
+    assert len(slopes) == 4
+    assert all(slope.expired() for slope in slopes)  # although both losses are still alive
