@@ -64,6 +64,8 @@ class Checkpoints(Supervisor):
             finally:
                 self.deferring = True
                 self.finish_writing()
+            if self.signalled:  # another run may be waiting its turn in this process
+                raise KeyboardInterrupt(PAUSED)
 
     def _on_signal(self, *_: object) -> None:
         first, self.signalled = not self.signalled, True

@@ -55,6 +55,8 @@ class TrainCommand:
             raise ValueError("every one of --task-sizes must be at least 1")
         if self.task_sizes and self.task_classes:
             raise ValueError("give --task-sizes or --task-classes, not both")
+        if self.tasks and (self.task_sizes or self.task_classes) and self.shards and not self.recipe:
+            raise ValueError("--task-sizes and --task-classes take the place of --tasks; give only one")
         if self.test_shards and not self.parent:
             raise ValueError("--test-shards only goes with --from")
         if not all(0 <= seed < 2**32 for seed in (*self.seeds, *self.order_seeds)):

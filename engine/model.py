@@ -43,6 +43,10 @@ def advice_if_out_of_memory(advice: str) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         raise NacreError(f"the GPU ran out of memory; {advice}, or lower --cache-gb") from error
+    except RuntimeError as error:
+        if "can't allocate memory" not in str(error):  # PyTorch has no type for this on a CPU
+            raise
+        raise NacreError(f"the host ran out of memory; {advice}, or lower --cache-gb") from error
 
 
 def refuse_known(classes: Iterable[str], tasks: list[list[str]]) -> None:

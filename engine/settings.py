@@ -166,7 +166,8 @@ class Settings:
         if self.method not in METHODS:
             raise ValueError(f"unknown --method {self.method!r}; choose from {', '.join(METHODS)}")
         require_range(self, "", 1, math.inf, "image_size", "batch_size", "ridge_width")
-        require_range(self, "", 0, math.inf, "epochs", "first_epochs", "lr", "weight_decay", "seed")
+        require_range(self, "", 0, math.inf, "epochs", "first_epochs", "seed")
+        require_range(self, "", 0, 1e30, "lr", "weight_decay")
         for term in self.retention_terms(()):
             if term not in RETENTION_TERMS:
                 raise ValueError(f"unknown --retention term {term!r}; choose from {', '.join(RETENTION_TERMS)} or none")

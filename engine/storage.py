@@ -133,4 +133,7 @@ class SavedModel:
         return pretrained
 
     def tensors(self) -> dict[str, Tensor]:
-        return load_file(self.folder / MODEL_FILE)
+        tensors = load_file(self.folder / MODEL_FILE)
+        if read_description(self.folder / MODEL_FILE) != self.description:
+            raise NacreError(f"the run in {self.folder} finished another task while it was being read; try again")
+        return tensors

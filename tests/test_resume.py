@@ -1,5 +1,6 @@
 """Whatever ends a run, the same command takes it to exactly the uninterrupted result."""
 
+import dataclasses
 import fcntl
 import json
 import shutil
@@ -11,6 +12,9 @@ from safetensors.torch import load_file, save_file
 
 from data_shards.pack import pack
 from engine.checkpoints import Checkpoints
+from engine.errors import NacreError
+from engine.runtime.device import Runtime
+from engine.storage import SavedModel
 from tests.commands import read_results, run_module, write_photos
 from tests.launched.launchers import finish, torchrun
 
@@ -124,3 +128,44 @@ def test_other_data_or_weights_are_refused(train, refusal, photos, small_flags, 
     save_file(state | {"norm.bias": state["norm.bias"] + 1}, tmp_path / "other.safetensors")
     assert "weights" in refusal(train, "--weights", tmp_path / "other.safetensors")
     assert "--image-size was 32, and is now 48" in refusal(train, "--image-size", 48)
+
+
+@pytest.mark.parametrize("precisions", [("fp16", "fp32"), ("fp32", "fp16")])
+def test_a_task_resumes_on_hardware_with_another_default_precision(train, refusal, monkeypatch, precisions):
+    expected, choose, keep = (
+        load_file(train("--tasks", 1, out="calm") / "model.safetensors"),
+        Runtime.choose,
+        Checkpoints.keep,
+    )
+
+    def stop_at_step_3(self, task, state):
+        self.stopping = len(state["log"]) == 3
+        keep(self, task, state)
+
+    monkeypatch.setattr(Checkpoints, "keep", stop_at_step_3)
+    legs = iter(precisions)
+    monkeypatch.setattr(Runtime, "choose", lambda *args: dataclasses.replace(choose(*args), precision=next(legs)))
+    refusal(train, "--tasks", 1, *EVERY_STEP)
+    run = train("--tasks", 1, *EVERY_STEP)
+    torch.testing.assert_close(load_file(run / "model.safetensors")["memory"], expected["memory"], rtol=0, atol=0.005)
+    assert read_results(run)["tasks"][0]["trace"]["loss_scale"][-1] == (65536 if precisions[1] == "fp16" else 1)
+
+
+def test_a_signal_during_a_runs_last_save_stops_the_next_run(train, refusal, monkeypatch, tmp_path):
+    finish_writing = Checkpoints.finish_writing
+
+    def interrupted(self):
+        finish_writing(self)
+        if (self.folder / "results.json").exists():
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(Checkpoints, "finish_writing", interrupted)
+    assert "interrupted" in refusal(train, "--tasks", 1, "--seeds", 0, 1)
+    assert [run.name for run in (tmp_path / "run").iterdir()] == ["order-1993-seed-0"]
+
+
+def test_a_model_that_changes_while_it_is_read_is_never_mixed(train):
+    saved = SavedModel.open(train("--tasks", 2))
+    shutil.copy(train("--tasks", 3, out="later") / "model.safetensors", saved.folder)
+    with pytest.raises(NacreError, match="try again"):
+        saved.tensors()

@@ -1,6 +1,8 @@
 """How much memory the caches may take."""
 
+import itertools
 import os
+from pathlib import Path
 
 import torch
 
@@ -14,8 +16,22 @@ def _share(hardware: Hardware, default: float) -> float:
     return (default if hardware.cache_gb is None else hardware.cache_gb * 1e9) / SHARES
 
 
+def host_memory(proc: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> int:
+    """The machine's memory, or less where a container or a scheduler has set a limit."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for line in proc.read_text().splitlines() if proc.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        group = Path(name.lstrip("/"))
+        for folder, file in itertools.product((group, *group.parents), ("memory.max", "memory.limit_in_bytes")):
+            if (path := root / controllers / folder / file).is_file() and (
+                text := path.read_text().strip()
+            ).isdecimal():
+                limits.append(int(text))
+    return min(limits)
+
+
 def host_share(hardware: Hardware) -> float:
-    return _share(hardware, 0.25 * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    return _share(hardware, 0.25 * host_memory())
 
 
 class Budget:

@@ -17,8 +17,8 @@ def read_deepspeed_config(path: Path, batch_size: int | None, accumulate: int, r
         config = json.loads(path.read_bytes(), object_hook=lambda d: {k: v for k, v in d.items() if v != "auto"})
     except ValueError as error:
         raise NacreError(f"--deepspeed-config {path} is not JSON: {error}") from error
-    if not isinstance(config, dict):
-        raise NacreError(f"--deepspeed-config {path} must hold a JSON object")
+    if not isinstance(config, dict) or not isinstance(config.get("zero_optimization", {}), dict):
+        raise NacreError(f"--deepspeed-config {path} must hold a JSON object, and so must its zero_optimization")
 
     def lookup(name: str) -> Any:
         value: Any = config

@@ -102,7 +102,7 @@ class Optimizer:
         return self.inner.state[self.inner.param_groups[0]["params"][0]]
 
     def _held(self) -> dict[str, Tensor]:
-        return {"scale": self.scale, "clean_steps": self.clean_steps, **self._moments()}
+        return self._moments() | ({"scale": self.scale, "clean_steps": self.clean_steps} if self.scaled else {})
 
     def state(self) -> dict[str, Tensor]:
         """What a resumed task needs besides the parameters; the same whatever the number of ranks."""
@@ -110,7 +110,8 @@ class Optimizer:
 
     def restore(self, state: dict[str, Tensor]) -> None:
         for name, tensor in self._held().items():
-            tensor.copy_(state[name])
+            if name in state:  # a task that was begun on a CPU has no loss scale
+                tensor.copy_(state[name])
 
     def close(self) -> None:
         """Gives each parameter its own storage again."""

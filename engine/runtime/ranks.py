@@ -4,7 +4,6 @@ import contextlib
 import mmap
 import os
 import sys
-import tempfile
 import threading
 import time
 import traceback
@@ -56,12 +55,12 @@ class LaunchedWorld(World):
         return torch.cat(parts)
 
     def node_memory(self, size: int) -> Tensor:
-        """Backed by a file with no name, so nothing is left behind however the run ends."""
+        """It has no name, so nothing is left behind however the run ends, and /dev/shm may be small."""
         with contextlib.ExitStack() as stack:
             path = None
             if self.local_rank == 0:
-                descriptor = stack.enter_context(tempfile.TemporaryFile()).fileno()
-                os.posix_fallocate(descriptor, 0, size)
+                stack.callback(os.close, descriptor := os.memfd_create("nacre-images"))
+                os.ftruncate(descriptor, size)
                 path = f"/proc/{os.getpid()}/fd/{descriptor}"
             path = self.collect(path)[self.rank - self.local_rank]
             assert path is not None
@@ -85,6 +84,10 @@ class LaunchedWorld(World):
         try:
             yield
             self.collect(None)
+        except KeyboardInterrupt:
+            if self.rank == 0:
+                raise
+            raise SystemExit(130) from None
         except Exception as error:
             expected = isinstance(error, NacreError | ShardError | OSError)
             message = f"rank {self.rank}: {error if expected else repr(error)}"

@@ -37,5 +37,10 @@ def test_a_contradiction_is_refused_by_name(tmp_path, config, name):
         read(tmp_path, config)
 
 
+def test_a_section_that_is_no_object_is_refused(tmp_path):
+    with pytest.raises(NacreError, match="zero_optimization"):
+        read(tmp_path, {"zero_optimization": True})
+
+
 def test_a_config_needs_a_launcher(train, refusal):
     assert "needs a launcher" in refusal(train, "--deepspeed-config", "config.json")
