@@ -4,6 +4,7 @@ import functools
 import http.server
 import threading
 
+import pytest
 import torch
 import webdataset
 from safetensors.torch import load_file
@@ -15,8 +16,9 @@ def assert_same_tensors(one, other):
     torch.testing.assert_close(*(load_file(run / "model.safetensors") for run in (one, other)), rtol=0, atol=0)
 
 
-def test_a_server_that_drops_connections_gives_the_local_result(train, shards, tmp_path, monkeypatch):
-    dropped = set()
+@pytest.mark.parametrize("method", ["pearl", "pectp"])
+def test_a_server_that_drops_connections_gives_the_local_result(train, shards, tmp_path, monkeypatch, method):
+    train, dropped = functools.partial(train, "--method", method), set()
 
     class Flaky(http.server.SimpleHTTPRequestHandler):
         def copyfile(self, source, target):

@@ -41,9 +41,8 @@ class Stepper:
         """A large batch goes in two lanes side by side, so that one's kernels fill the gaps between the other's."""
         halved = self.beside is not None and len(targets) >= LANE_BATCH and len(self.optimizer.flat) <= LANE_PARAMETERS
         lanes, results = [self.beside, self.main] if halved and len(targets) % 2 == 0 else [self.main], []
-        for lane, (rows, *tensors) in zip(
-            lanes, zip(*(t.chunk(len(lanes)) for t in (targets, *trunk)), strict=True), strict=True
-        ):
+        for n, lane in enumerate(lanes):
+            rows, *tensors = (tensor.chunk(len(lanes))[n] for tensor in (targets, *trunk))
             _wait(lane, self.main)
             with _on(lane):
                 results.append(self.optimizer.differentiate(*self.method.loss(tensors, Batch.unpack(rows))))

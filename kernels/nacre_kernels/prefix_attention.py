@@ -227,7 +227,8 @@ def _launch(kernel: Any, images: int, rows: int, tokens: int, extra: int, *args:
     inner, warps, stages = (16, 8, 1) if outer == 16 else (16, 4, 2) if shape["D"] > 64 else (32, 4, 3)
     tail = min(inner, max(16, triton.next_power_of_2(tokens % inner + extra)))
     grid = (images * shape["H"] * triton.cdiv(rows, outer),)
-    kernel[grid](*args, **shape, OUTER=outer, INNER=inner, TAIL=tail, num_warps=warps, num_stages=stages)
+    limit = 255 if outer == 16 else None  # left to itself, ptxas spills the fp32 kernels to fit more of them
+    kernel[grid](*args, **shape, OUTER=outer, INNER=inner, TAIL=tail, num_warps=warps, num_stages=stages, maxnreg=limit)
 
 
 def _shape(qkv: Tensor, prefix: Tensor | None, heads: int, queries: int) -> dict[str, int]:
