@@ -100,6 +100,7 @@ class LaunchedWorld(World):
             watcher.join()
         self.collect(None)  # rank 0 may hold the board, and stays until nobody reads it
         dist.destroy_process_group()
+        del self.host  # joins its threads: one still freeing a tensor while Python shuts down would abort the process
 
     def _watch(self, finished: threading.Event) -> None:
         try:
