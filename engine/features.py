@@ -66,14 +66,14 @@ class TestSet:
             missing = set(tasks[n])
             for shards in sources:
                 found = missing & tested_classes(shards)
-                self.add(shards, tasks[n], sum(map(len, tasks[:n])), found)
+                self._add(shards, tasks[n], sum(map(len, tasks[:n])), found)
                 missing -= found
         self.tasks = len(tasks)
 
-    def add(self, shards: ShardSet, classes: Sequence[str], first_label: int, only: set[str] | None = None) -> None:
-        """Adds the test images of `classes`, whose labels in the model count up from `first_label`."""
+    def _add(self, shards: ShardSet, classes: Sequence[str], first_label: int, only: set[str]) -> None:
+        """Adds the test images of those `classes` that are in `only`. Labels count up from `first_label`."""
         world = self.runtime.world
-        chosen = [n for n, name in enumerate(classes) if only is None or name in only]
+        chosen = [n for n, name in enumerate(classes) if name in only]
         selected = select(shards, shards.test, [classes[n] for n in chosen])
         samples, positions = (array[world.rank :: world.size] for array in selected)
         if len(samples):

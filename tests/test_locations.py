@@ -5,15 +5,10 @@ import http.server
 import threading
 
 import pytest
-import torch
 import webdataset
-from safetensors.torch import load_file
 
 from tests.commands import read_results
-
-
-def assert_same_tensors(one, other):
-    torch.testing.assert_close(*(load_file(run / "model.safetensors") for run in (one, other)), rtol=0, atol=0)
+from tests.models import assert_same_tensors
 
 
 @pytest.mark.parametrize("method", ["pearl", "pectp"])
