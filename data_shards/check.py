@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from data_shards.decode import probe
 from data_shards.errors import ShardError
-from data_shards.folders import UNSUPPORTED_SUFFIXES
+from data_shards.folders import read_image_file
 from data_shards.listing import Entry
 from data_shards.threads import thread_pool
 
@@ -63,18 +63,9 @@ def _check_all(entries: Sequence[Entry], pool: Executor) -> Iterator[Facts | str
 
 def _check(entry: Entry) -> Facts | str:
     """The file's facts, or why it cannot be packed."""
-    path = Path(entry.path)
     try:
-        if not path.is_file():
-            return "no such file"
-        if entry.label is None:
-            return "not in a class folder"
-        if entry.path.lower().endswith(UNSUPPORTED_SUFFIXES):  # a raw photo would open as a TIFF of its thumbnail
-            return "unsupported format; convert it to JPEG or PNG"
-        data = path.read_bytes()
-        return Facts(*probe(data), zlib.crc32(data))
-    except OSError as error:
-        return str(error.strerror)
+        data = read_image_file(Path(entry.path))
+        return "not in a class folder" if entry.label is None else Facts(*probe(data), zlib.crc32(data))
     except ShardError as error:
         return str(error)
 

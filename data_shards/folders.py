@@ -98,3 +98,15 @@ def _walk(folder: str, parts: Parts, ancestors: frozenset[str]) -> Iterator[Part
 def _may_be_image(path: Path) -> bool:
     """A broken link counts, so that it is reported: it may stand for a whole class."""
     return has_image_header(path) if path.is_file() else not path.exists()
+
+
+def read_image_file(path: Path) -> bytes:
+    """Raises a ShardError that gives the reason; the caller knows the file's name."""
+    try:
+        if not path.is_file():
+            raise ShardError("no such file")
+        if path.name.lower().endswith(UNSUPPORTED_SUFFIXES):  # a raw photo would open as a TIFF of its thumbnail
+            raise ShardError("unsupported format; convert it to JPEG or PNG")
+        return path.read_bytes()
+    except OSError as error:
+        raise ShardError(str(error.strerror)) from error

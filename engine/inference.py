@@ -16,7 +16,7 @@ from torch import Tensor
 
 from data_shards.decode import decode, to_picture
 from data_shards.errors import ShardError
-from data_shards.folders import UNSUPPORTED_SUFFIXES, find_images
+from data_shards.folders import find_images, read_image_file
 from data_shards.threads import thread_pool
 from engine.data.images import padded
 from engine.errors import NacreError
@@ -133,12 +133,8 @@ def _tensor_pixels(image: Tensor) -> np.ndarray:
 def _read(item: _Item) -> np.ndarray | Unreadable:
     if not isinstance(item, Path):
         return item
-    if item.name.lower().endswith(UNSUPPORTED_SUFFIXES):  # a raw photo would open as a TIFF of its thumbnail
-        return Unreadable(item, "unsupported format; convert it to JPEG or PNG")
     try:
-        return decode(item.read_bytes()) if item.is_file() else Unreadable(item, "no such file")
-    except OSError as error:
-        return Unreadable(item, str(error.strerror))
+        return decode(read_image_file(item))
     except ShardError as error:
         return Unreadable(item, str(error))
 
