@@ -1,5 +1,6 @@
 """Each kernel against the compiled library ops that it replaces. On a CPU those ops are the engine's path too."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -14,7 +15,7 @@ from bench.conftest import Measure
 from bench.machine import DEVICE, dtype_of, graphed
 from engine.data.preprocess import Preprocess
 from nacre_kernels import crop
-from nacre_kernels.add_norm import add_norm
+from nacre_kernels.add_norm import add_in_block, end_block, start_stream
 from nacre_kernels.mlp import MlpWeights, mlp
 from nacre_kernels.opg import Pooling, opg_loss
 from nacre_kernels.pair import Pair
@@ -24,14 +25,15 @@ pytestmark = pytest.mark.gpu
 
 Op = Callable[..., Sequence[Tensor]]
 WIDTH, HEADS = 768, 12
+whole = functools.partial(torch.compile, fullgraph=True, dynamic=False)
 directions = pytest.mark.parametrize("backward", [False, True], ids=["forward", "forward+backward"], scope="module")
 
 
 def compare(
     row: str, contender: str, measure: Measure, ours: Op, plain: Op, inputs: Sequence[Tensor], backward: bool,
-    flops: float = 0,
+    flops: float = 0, compiled: Op | None = None,
 ) -> None:  # fmt: skip
-    """Inputs in bf16 stand for activations, which eager takes in fp32."""
+    """Inputs in bf16 stand for activations, which eager takes in fp32. Stock is `compiled`, or else `plain` whole."""
 
     def prepared(op: Op, dtype: torch.dtype) -> Callable[[], Sequence[Tensor]]:
         leaves = [x.to(torch.promote_types(x.dtype, dtype)).detach().requires_grad_(backward) for x in inputs]
@@ -46,7 +48,7 @@ def compare(
         return call
 
     dtype = dtype_of(contender, torch.bfloat16)
-    op = {"nacre": ours, "stock": torch.compile(plain, fullgraph=True, dynamic=False), "eager": plain}[contender]
+    op = {"nacre": ours, "stock": compiled or whole(plain), "eager": plain}[contender]
     call = prepared(op, dtype)
     check(call(), prepared(plain, torch.float32)(), torch.float16)
     name = f"Kernel: {row}, {'forward + backward' if backward else 'forward'}"
@@ -101,18 +103,29 @@ def test_mlp(backward: bool, contender: str, measure: Measure) -> None:
 
 @directions
 def test_add_norm(backward: bool, contender: str, measure: Measure) -> None:
+    """A ViT's residual stream, with each LayerNorm's output standing in for the branch that reads it."""
     scale, shift = torch.ones(WIDTH, device=DEVICE), torch.zeros(WIDTH, device=DEVICE)
 
-    def ours(stream: Tensor, branch: Tensor) -> list[Tensor]:
-        result = add_norm(Pair(stream), Pair(branch), 1e-6, branch.dtype)
-        return [result.stream.new, result.normed.new]
+    def ours(branch: Tensor, values: Tensor) -> list[Tensor]:
+        stream, added = start_stream(values, None, 1e-6, branch.dtype), Pair(branch)
+        for _ in range(12):
+            middle = add_in_block(stream, added, 1e-6)
+            stream, _ = end_block(middle, middle.normed, None, 1e-6, False)
+            added = stream.normed
+        return [added.new]
 
-    def plain(stream: Tensor, branch: Tensor) -> list[Tensor]:
-        stream = stream + branch
-        return [stream, F.layer_norm(stream, [WIDTH], scale, shift, 1e-6).to(branch.dtype)]
+    def add_and_norm(branch: Tensor, values: Tensor) -> list[Tensor]:
+        values = values + branch
+        return [F.layer_norm(values, [WIDTH], scale, shift, 1e-6).to(branch.dtype), values]
 
-    inputs = [activations(48, 202, WIDTH).float(), activations(48, 202, WIDTH)]
-    compare("add and LayerNorm, batch 48", contender, measure, ours, plain, inputs, backward)
+    def chain(link: Op, *state: Tensor) -> Sequence[Tensor]:
+        return functools.reduce(lambda state, _: link(*state), range(24), state)[:1]
+
+    compare(
+        "24 adds and LayerNorms, batch 48", contender, measure, ours, functools.partial(chain, add_and_norm),
+        [activations(48, 202, WIDTH), activations(48, 202, WIDTH).float()], backward,
+        compiled=functools.partial(chain, whole(add_and_norm)),  # in a ViT, products lie between the links
+    )  # fmt: skip
 
 
 @pytest.mark.parametrize("shape", [(32, 32), (375, 500)], ids=str, scope="module")

@@ -58,13 +58,12 @@ def launch_attention(dtype: torch.dtype) -> Iterator[str]:
 
 def launch_add_norm(dtype: torch.dtype) -> Iterator[str]:
     for width, (halves, prompted) in itertools.product((192, 768, 1024), [(1, False), (2, False), (2, True)]):
-        stream, prompts = torch.empty(halves, 202, width), torch.empty(halves, 5, width) if prompted else None
-        branch, sizes = stream.to(dtype), (1, halves, 1e-6, dtype)
-        add_norm.forward_op(stream, None, branch, None, *sizes, True, halves == 2, False)
-        out, normed, _, moments, _ = add_norm.forward_op(
-            stream, branch, branch, prompts, *sizes, False, halves == 2, prompted
-        )
-        add_norm.backward_op(out, normed, normed if prompted else None, normed, moments, 5 * prompted, True)
+        rows, moments = [torch.empty(1, 202, width, dtype=dtype)] * halves, [torch.empty(1, 202, 2)] * halves
+        prompts = [torch.empty(1, 5, width)] * halves * prompted
+        add_norm.forward_op([half.float() for half in rows], [], [], [], [], prompts, 1e-6, dtype, False, False)
+        add_norm.forward_op(rows, [], moments, [], rows, [], 1e-6, dtype, True, False)
+        add_norm.forward_op(rows, rows, moments, rows, rows, prompts, 1e-6, dtype, False, prompted)
+        add_norm.backward_op(rows[0], rows[0], rows[0] if prompted else None, rows[0], moments[0], 5 * prompted)
         yield f"width {width}, {halves} halves, prompts: {prompted}"
 
 
@@ -72,9 +71,9 @@ def launch_mlp(dtype: torch.dtype) -> Iterator[str]:
     for width, tokens in [(192, 788), (768, 788), (768, 2)]:
         x, up = torch.empty(1, tokens, width, dtype=dtype), torch.empty(4 * width + 64, width, dtype=dtype)
         bias = torch.empty(len(up), dtype=dtype)
-        mlp.forward_op(x, up, bias, torch.empty(tokens, 2), torch.empty(64), 0)
-        for keep in (0, 1):
-            _, slope = mlp.forward_op(x, up[:-64], bias[:-64], None, None, keep)
+        mlp.forward_op([x], up, bias, [torch.empty(1, tokens, 2)], torch.empty(64), False)
+        for halves, keep in [(1, False), (1, True), (2, True)]:
+            _, slope = mlp.forward_op([x] * halves, up[:-64], bias[:-64], [], None, keep)
         mlp.backward_op(x, up[:-64], slope)
         yield f"width {width}, {tokens} rows"
 

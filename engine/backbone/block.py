@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from engine.backbone.adapter import AdapterWeights
-from nacre_kernels.add_norm import add_norm
+from nacre_kernels.add_norm import Stream, add_in_block, end_block
 from nacre_kernels.dispatch import uses_triton
-from nacre_kernels.linear import dense, linear
+from nacre_kernels.linear import dense
 from nacre_kernels.mlp import MlpWeights, mlp
 from nacre_kernels.pair import Pair, lift
 from nacre_kernels.prefix_attention import prefix_attention
@@ -49,8 +49,7 @@ class BlockWeights(NamedTuple):
 
 
 def run_block(
-    stream: Pair,
-    normed: Pair,
+    stream: Stream,
     weights: BlockWeights,
     prefix: Pair | None,
     adapter: AdapterWeights | None,
@@ -58,21 +57,17 @@ def run_block(
     next_prompts: Pair | None,
     queries: int | None,
     drift: bool,
-) -> tuple[Pair, Pair, Tensor | None]:
-    """Takes the fp32 residual stream and its normalised form to the next block's, and h_new - h_old if `drift`.
+) -> tuple[Stream, Tensor | None]:
+    """Takes the residual stream to the next block's, and h_new - h_old if `drift`.
 
     With `queries`, only that many leading tokens are computed. The two passes part at the first input with an old half.
     """
-    dtype = weights.qkv.dtype
-    # The one product that is taken half by half: the backward pass keeps its result, and must not keep the old half.
-    qkv = normed.map(lambda half: dense(half, weights.qkv, weights.qkv_bias))
+    # These two products are taken half by half: the backward pass keeps what lies between them, but not its old half.
+    qkv = stream.normed.map(lambda half: dense(half, weights.qkv, weights.qkv_bias))
     mixed = prefix_attention(qkv, prefix, weights.heads, queries)
-    if queries is not None:
-        stream = stream.map(lambda half: half[:, :queries])
-    attended = linear(mixed, weights.proj, weights.proj_bias)
-    middle = add_norm(stream, attended, weights.eps, dtype, defer=adapter is None)  # only an adapter reads the sum
+    attended = mixed.map(lambda half: dense(half, weights.proj, weights.proj_bias))
+    middle = add_in_block(stream if queries is None else stream.first(queries), attended, weights.eps)
     branch = mlp(middle.normed, weights.mlp, middle.moments)
     if adapter is not None:
-        branch = lift(lambda branch, stream: branch + adapter(stream, keys, dtype), branch, middle.stream)
-    out = add_norm(middle.stream, branch, weights.eps, dtype, next_prompts, drift, pending=middle.pending)
-    return out.stream, out.normed, out.drift
+        branch = lift(lambda branch, values: branch + adapter(values, keys, branch.dtype), branch, middle.values())
+    return end_block(middle, branch, next_prompts, weights.eps, drift)

@@ -12,7 +12,7 @@ from engine.backbone.adapter import Adapters, AdapterWeights
 from engine.backbone.block import BlockWeights, run_block
 from engine.backbone.load import Pretrained
 from engine.runtime.device import Runtime
-from nacre_kernels.add_norm import add_norm
+from nacre_kernels.add_norm import Stream, start_stream
 from nacre_kernels.mlp import ALIGNMENT
 from nacre_kernels.pair import Pair, needs_grad
 
@@ -20,10 +20,14 @@ from nacre_kernels.pair import Pair, needs_grad
 class State(NamedTuple):
     """The input of block `depth`."""
 
-    stream: Pair  # [batch, tokens, width], fp32
-    normed: Pair
+    packed: Stream
     depth: int = 0
     drifts: tuple[Tensor, ...] = ()  # h_new - h_old of each paired block so far, if asked for
+
+    @property
+    def stream(self) -> Pair:
+        """[batch, tokens, width], fp32"""
+        return self.packed.values()
 
 
 def _embed(images: Tensor, weight: Tensor, leading: Tensor, positions: Tensor, patch: int, spare: int) -> Tensor:
@@ -79,8 +83,7 @@ class FrozenViT:
 
     def enter(self, stream: Tensor, prompts: Pair | None = None, depth: int = 0) -> State:
         """Starts at block `depth`. `prompts` [1, count, width] fill every image's spare tokens."""
-        entered = add_norm(Pair(stream), None, self.blocks[0].eps, self.runtime.dtype, prompts)
-        return State(entered.stream, entered.normed, depth)
+        return State(start_stream(stream, prompts, self.blocks[0].eps, self.runtime.dtype), depth)
 
     def run(
         self,
@@ -101,29 +104,29 @@ class FrozenViT:
         drift     collect h_new - h_old for OPG
         outputs   how many leading tokens of the last block are read; None, or `drift`, computes all
         """
-        stream, normed, start, drifts = state
+        stream, start, drifts = state
         stop = self.depth if stop is None else stop
         for n in range(start, stop):
             prefix = prefixes.get(n) if prefixes else None
             weights, adapter = self.blocks[n], self.adapters[n] if self.adapters else None
-            if self.merged and not needs_grad(stream.new, None if prefix is None else prefix.new):
+            if self.merged and not needs_grad(stream.rest.new, None if prefix is None else prefix.new):
                 weights, adapter = self.merged[n], None
-            stream, normed, delta = self._block(
-                stream, normed, weights, prefix, adapter,
+            stream, delta = self._block(
+                stream, weights, prefix, adapter,
                 None if keys is None or adapter is None else keys * self.depth + n,
                 prompts[n + 1] if n + 1 < len(prompts) else None,
                 outputs if n == self.depth - 1 and not drift else None,
                 drift,
             )  # fmt: skip
             drifts += () if delta is None else (delta,)
-        return State(stream, normed, stop, drifts)
+        return State(stream, stop, drifts)
 
     def final_norm(self, tokens: Tensor) -> Tensor:
         return F.layer_norm(tokens, (self.width,), self.norm[0], self.norm[1], self.eps)
 
     def feature(self, state: State) -> Pair:
         """The class token after the final LayerNorm: [batch, width], fp32."""
-        return state.stream.map(lambda half: self.final_norm(half[:, 0]))
+        return state.packed.first(1).values().map(lambda half: self.final_norm(half[:, 0]))
 
     def __call__(self, images: Tensor) -> Tensor:
         return self.feature(self.run(self.enter(self.embed(images)))).new

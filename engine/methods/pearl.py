@@ -16,6 +16,7 @@ from engine.methods.prompt_encoder import PromptEncoder
 from engine.methods.retention import Retention, kl_divergence
 from engine.methods.schedule import ADAPTATION, Schedule
 from engine.settings import Settings
+from nacre_kernels.add_norm import Stream
 from nacre_kernels.pair import Pair
 
 LATER_TASKS = Schedule(epochs=10, batch_size=32, lr=0.01, weight_decay=0.005)
@@ -83,16 +84,15 @@ class Pearl(FirstTaskAdapters):
     def trunk(self, images: Tensor) -> Sequence[Tensor]:
         if self.task == 0:
             return super().trunk(images)
-        state = self.below_fork(images)
-        return state.stream.new, state.normed.new
+        return [part.new for part in self.below_fork(images).packed.parts()]
 
     def loss(self, trunk: Sequence[Tensor], batch: Batch) -> tuple[Tensor, Tensor]:
         if self.task == 0:
             return self.first_loss(trunk[0], batch, self.prefixes(self.encode()))
         mixed, growing = self.mixed(), self.vit.runtime.growing
-        state = State(Pair(trunk[0]), Pair(trunk[1]), self.fork)
+        state = State(Stream.from_parts([Pair(part) for part in trunk]), self.fork)
         state = self.adapted.run(state, prefixes=self.prefixes(mixed, self.memory), drift=self.retention.needs_drift)
-        new, old, _ = self.vit.feature(state)
+        new, old = self.vit.feature(state)
         assert old is not None
         return self._judge(new, old, growing(self.head.rows), growing(self.classifier.rows), mixed, state.drifts, batch)
 

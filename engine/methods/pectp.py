@@ -12,7 +12,7 @@ from engine.methods.base import Batch, Branch, Method
 from engine.methods.retention import Retention
 from engine.methods.schedule import ADAPTATION, Schedule
 from engine.settings import Settings
-from nacre_kernels.pair import Pair, unstack
+from nacre_kernels.pair import Pair
 
 
 class Pectp(Method):
@@ -56,19 +56,15 @@ class Pectp(Method):
 
     def prompted(self, stream: Tensor, paired: bool = False) -> tuple[Pair, Sequence[Tensor]]:
         """The feature under the prompts; if `paired`, also under the old ones, and each block's Δh if OPG reads it."""
-        prompts = [Pair(new) for new in self.prompts.split(1)]
-        if paired:
-            both = torch.stack([self.prompts.detach(), self.old_prompts], dim=1)
-            prompts = [unstack(pair.new, rows) for pair, rows in zip(prompts, both, strict=True)]
+        halves = zip(self.prompts.split(1), self.old_prompts.split(1), strict=True)
+        prompts = [Pair(new, old if paired else None) for new, old in halves]
         drift = paired and self.retention.needs_drift
         state = self.vit.run(self.vit.enter(stream, prompts[0]), prompts=prompts, drift=drift)
         return self.vit.feature(state), state.drifts
 
     def loss(self, trunk: Sequence[Tensor], batch: Batch) -> tuple[Tensor, Tensor]:
         later, growing = self.task > 0, self.vit.runtime.growing
-        (new, old, _), drifts = self.prompted(
-            trunk[0], later and (self.retention.needs_drift or self.retention.logit > 0)
-        )
+        (new, old), drifts = self.prompted(trunk[0], later and (self.retention.needs_drift or self.retention.logit > 0))
         loss = self._judge(
             new, old, growing(self.head.rows), growing(self.earlier_rows) if later else None, drifts, batch
         )

@@ -63,7 +63,8 @@ class Optimizer:
             inner.state[vector]["step"] = vector.new_zeros(())
 
     def differentiate(self, loss: Tensor, signal: Tensor) -> list[Tensor]:
-        grads = torch.autograd.grad(loss, self.parameters, self.scale)
+        with torch.autograd.set_multithreading_enabled(False):  # cuBLAS takes a workspace for each thread and stream
+            grads = torch.autograd.grad(loss, self.parameters, self.scale)
         return [loss.detach(), signal.detach(), *(grad.contiguous() for grad in grads)]
 
     def take(self, results: Sequence[list[Tensor]]) -> None:

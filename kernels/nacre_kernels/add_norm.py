@@ -1,14 +1,16 @@
 """What lies between two branches of a transformer, in one pass over memory.
 
-h        = stream + branch            [batch, tokens, width], fp32; the branch may be 16-bit, or absent
+h        = stream + branch            [batch, tokens, width], summed in fp32
 drift    = h_new - h_old              what OPG pools; only if asked for
 stream'  = h, its last rows replaced by `prompts` [1, count, width], if there are any
 normed   = LayerNorm(stream')         no scale or shift: those are folded into the next layer's weights
 
-In the middle of a block the sum need not be stored: with `defer`, the kernel returns the stream as it came, and the
-branch as `pending`, for the next call to add again. That is the same arithmetic, over fewer bytes.
+The kernels are bound by memory, so they store nothing twice. The stream is kept as `normed`, which the next product
+reads anyway, and what that lost to rounding: 16 significant bits in bf16, and 22 in fp16. A sum in the middle of a
+block is not stored at all. The stream's gradient is the branch's, and is one tensor in the branch's format.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,82 +19,117 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nacre_kernels.dispatch import contiguous, uses_triton
-from nacre_kernels.pair import Pair, attach, lift, needs_grad, unstack
+from nacre_kernels.dispatch import uses_triton
+from nacre_kernels.pair import Pair, attach, lift
+
+_LIFT = tl.constexpr(1024.0)  # keeps a rounding error out of fp16's subnormal range
 
 
-class Normed(NamedTuple):
-    stream: Pair
+class Stream(NamedTuple):
+    """The residual stream. Autograd carries its gradient on `rest`, whichever of these that holds:
+
+    without `moments`   the stream itself, in fp32
+    with `before`       the branch that has still to be added to that earlier stream
+    otherwise           the rounding error of `normed`
+    """
+
     normed: Pair
-    drift: Tensor | None = None
-    moments: Tensor | None = None  # [rows, 2]: the mean and 1 / std that the kernel normalised with
-    pending: Tensor | None = None  # the rows of a branch that `stream` still lacks, although its gradient does not
+    rest: Pair
+    moments: Pair | None = None  # [batch, tokens, 2]: the mean and the standard deviation
+    before: "Stream | None" = None
+
+    def values(self) -> Pair:
+        """In fp32. In the middle of a block they are only as precise as `normed`."""
+        if self.moments is None:
+            return self.rest
+
+        def join(normed: Tensor, rest: Tensor, moments: Tensor) -> Tensor:
+            mean, std = moments.split(1, dim=2)
+            values = torch.addcmul(mean, normed.detach(), std)
+            values = values if self.before else torch.addcmul(values, rest.detach(), std / _LIFT.value)
+            return attach([values], [rest], [], lambda grad: (grad,))[0]
+
+        return lift(join, self.normed, self.rest, self.moments)
+
+    def parts(self) -> list[Pair]:
+        """Between blocks: all that `from_parts` needs, each [batch, tokens, ...]."""
+        return [self.normed, self.rest] if self.moments is None else [self.normed, self.rest, self.moments]
+
+    @staticmethod
+    def from_parts(parts: Sequence[Pair]) -> "Stream":
+        return Stream(parts[0], parts[1], parts[2] if len(parts) > 2 else None)
+
+    def first(self, tokens: int) -> "Stream":
+        return Stream.from_parts([part.map(lambda half: half[:, :tokens]) for part in self.parts()])
 
 
 def reference(
     stream: Pair, branch: Pair | None, prompts: Pair | None, eps: float, dtype: torch.dtype, drift: bool
-) -> Normed:
+) -> tuple[Stream, Tensor | None]:
     def replace(h: Tensor, rows: Tensor) -> Tensor:
         return torch.cat([h[:, : h.shape[1] - rows.shape[1]], rows.expand(h.shape[0], -1, -1)], dim=1)
 
     h = stream if branch is None else lift(torch.add, stream, branch)
     out = h if prompts is None else lift(replace, h, prompts)
     normed = out.map(lambda half: F.layer_norm(half, half.shape[-1:], eps=eps).to(dtype))
-    return Normed(out, normed, (h.new - h.old).to(dtype) if drift and h.old is not None else None)
+    return Stream(normed, out), (h.new - h.old).to(dtype) if drift and h.old is not None else None
 
 
-@triton.jit(do_not_specialize=["count", "stream_half", "prompt_half"])
+@triton.jit
 def _add_norm_forward(
-    stream, pending, branch, prompts, out, normed, normed_new, moments, drift, count, stream_half, prompt_half, eps,
-    N: tl.constexpr, K: tl.constexpr, W: tl.constexpr, HALVES: tl.constexpr,
+    source, source_rest, source_moments, pending, branch, prompts, normed, rest, moments, drift, eps,
+    N: tl.constexpr, K: tl.constexpr, W: tl.constexpr,
 ):  # fmt: skip
-    """One program takes the same row of both halves. `*_half` is where an input's old half starts: 0 if shared."""
+    """One program takes the same row of both halves. All but `drift` have a pointer for each half, or are None."""
     row = tl.program_id(0).to(tl.int64)
     cols = tl.arange(0, triton.next_power_of_2(W))
-    mask = cols < W
+    at, mask = row * W + cols, cols < W
     sums = ()
-    for half in tl.static_range(HALVES):
-        h = tl.load(stream + (half * stream_half + row) * W + cols, mask, other=0.0)
+    for half in tl.static_range(len(source)):
+        h = tl.load(source[half] + at, mask, other=0.0).to(tl.float32)
+        if source_rest is not None:
+            h += tl.load(source_rest[half] + at, mask, other=0.0).to(tl.float32) * (1 / _LIFT)
+        if source_moments is not None:
+            h = h * tl.load(source_moments[half] + 2 * row + 1) + tl.load(source_moments[half] + 2 * row)
         if pending is not None:
-            h += tl.load(pending + (half * count + row) * W + cols, mask, other=0.0).to(tl.float32)
+            h += tl.load(pending[half] + at, mask, other=0.0).to(tl.float32)
         if branch is not None:
-            h += tl.load(branch + (half * count + row) * W + cols, mask, other=0.0).to(tl.float32)
+            h += tl.load(branch[half] + at, mask, other=0.0).to(tl.float32)
         sums += (h,)
     if drift is not None:
-        tl.store(drift + row * W + cols, sums[0] - sums[1], mask)
-    for half in tl.static_range(HALVES):
+        tl.store(drift + at, sums[0] - sums[1], mask)
+    for half in tl.static_range(len(source)):
         h = sums[half]
         if K > 0:
             prompt = tl.program_id(0) % N - (N - K)
             if prompt >= 0:
-                h = tl.load(prompts + (half * prompt_half + prompt) * W + cols, mask, other=0.0)
-        at = half * count + row
-        if out is not None:
-            tl.store(out + at * W + cols, h, mask)
-        mean = tl.sum(h) / W
+                h = tl.load(prompts[half] + prompt * W + cols, mask, other=0.0)
+        mean = tl.sum(tl.where(mask, h, 0.0)) / W
         h = tl.where(mask, h - mean, 0.0)
-        rstd = tl.rsqrt(tl.sum(h * h) / W + eps)
-        tl.store(normed + at * W + cols, h * rstd, mask)
-        tl.store(moments + 2 * at, mean)
-        tl.store(moments + 2 * at + 1, rstd)
-        if half == 0 and normed_new is not None:  # the backward pass's own copy, which lets the old half be freed
-            tl.store(normed_new + at * W + cols, h * rstd, mask)
+        std = tl.sqrt_rn(tl.sum(h * h) / W + eps)
+        h *= tl.div_rn(1.0, std)
+        rounded = h.to(normed[half].dtype.element_ty)
+        tl.store(normed[half] + at, rounded, mask)
+        if rest is not None:
+            tl.store(rest[half] + at, (h - rounded.to(tl.float32)) * _LIFT, mask)
+        tl.store(moments[half] + 2 * row, mean)
+        tl.store(moments[half] + 2 * row + 1, std)
 
 
 @triton.jit
 def _add_norm_backward(
-    grad_out, grad_normed, grad_drift, normed, moments, grad_stream, grad_branch, grad_prompts,
+    grad_out, grad_normed, grad_drift, normed, moments, grad_sum, grad_prompts,
     N: tl.constexpr, K: tl.constexpr, W: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     cols = tl.arange(0, triton.next_power_of_2(W))
     at, mask = row * W + cols, cols < W
-    total = tl.load(grad_out + at, mask, other=0.0)
+    total = tl.load(grad_out + at, mask, other=0.0).to(tl.float32)
     if grad_drift is not None:
         pooled = tl.load(grad_drift + at, mask, other=0.0)
     grad = tl.load(grad_normed + at, mask, other=0.0).to(tl.float32)
     h = tl.load(normed + at, mask, other=0.0).to(tl.float32)
-    total += tl.load(moments + 2 * row + 1) * (grad - (tl.sum(grad) + h * tl.sum(grad * h)) / W)
+    total += (grad - (tl.sum(grad) + h * tl.sum(grad * h)) / W) * (1 / tl.load(moments + 2 * row + 1))
     if K > 0:
         prompt = tl.program_id(0) % N - (N - K)
         if prompt >= 0:
@@ -100,107 +137,115 @@ def _add_norm_backward(
             total = tl.zeros_like(total)
     if grad_drift is not None:
         total += pooled.to(tl.float32)
-    tl.store(grad_stream + at, total, mask)
-    if grad_branch is not None:
-        tl.store(grad_branch + at, total, mask)
+    tl.store(grad_sum + at, total, mask)
 
 
-def _if_filled(tensor: Tensor) -> Tensor | None:
-    return tensor if tensor.numel() else None
+Halves = list[Tensor]  # new, then old; empty for what is absent
+
+
+def _warps(width: int) -> int:
+    return max(1, triton.next_power_of_2(width) // 512)
 
 
 def _forward_outputs(
-    stream: Tensor, pending: Tensor | None, branch: Tensor | None, prompts: Tensor | None,
-    batch: int, halves: int, eps: float, dtype: torch.dtype, defer: bool, keep: bool, drift: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    _, tokens, width = stream.shape
+    source: Halves, source_rest: Halves, source_moments: Halves, pending: Halves, branch: Halves, prompts: Halves,
+    eps: float, dtype: torch.dtype, defer: bool, drift: bool,
+) -> tuple[Halves, Halves, Halves, Tensor]:  # fmt: skip
+    batch, tokens, width = source[0].shape
     return (
-        stream.new_empty(0 if defer else halves * batch, tokens, width),
-        stream.new_empty(halves * batch, tokens, width, dtype=dtype),
-        stream.new_empty(batch if keep else 0, tokens, width, dtype=dtype),
-        stream.new_empty(halves * batch * tokens, 2),
-        stream.new_empty(batch if drift else 0, tokens, width, dtype=dtype),
+        [half.new_empty(batch, tokens, width, dtype=dtype) for half in source],
+        [half.new_empty(0 if defer else batch, tokens, width, dtype=dtype) for half in source],
+        [half.new_empty(batch, tokens, 2, dtype=torch.float32) for half in source],
+        source[0].new_empty(batch if drift else 0, tokens, width, dtype=dtype),
     )
 
 
 @torch.library.custom_op("nacre::add_norm", mutates_args=())
 def forward_op(
-    stream: Tensor, pending: Tensor | None, branch: Tensor | None, prompts: Tensor | None,
-    batch: int, halves: int, eps: float, dtype: torch.dtype, defer: bool, keep: bool, drift: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    """Returns stream', normed, a copy of its new half, the moments and the drift; those not asked for are empty."""
-    outputs = _forward_outputs(stream, pending, branch, prompts, batch, halves, eps, dtype, defer, keep, drift)
-    _, tokens, width = stream.shape
-    count, replaced = batch * tokens, 0 if prompts is None else prompts.shape[1]
-    inputs = map(contiguous, (stream, pending, branch, prompts))
-    _add_norm_forward[(count,)](
-        *inputs, *map(_if_filled, outputs), count, stream.shape[0] * tokens - count,
-        0 if prompts is None else (len(prompts) - 1) * replaced, eps,
-        N=tokens if replaced else 0, K=replaced, W=width, HALVES=halves, num_warps=4,
+    source: Halves, source_rest: Halves, source_moments: Halves, pending: Halves, branch: Halves, prompts: Halves,
+    eps: float, dtype: torch.dtype, defer: bool, drift: bool,
+) -> tuple[Halves, Halves, Halves, Tensor]:  # fmt: skip
+    """Returns normed, its rounding error, the moments and the drift; those not asked for are empty."""
+    inputs = source, source_rest, source_moments, pending, branch, prompts
+    normed, rest, moments, delta = _forward_outputs(*inputs, eps, dtype, defer, drift)
+    batch, tokens, width = source[0].shape
+    replaced = prompts[0].shape[1] if prompts else 0
+    _add_norm_forward[(batch * tokens,)](
+        *(tuple(half.contiguous() for half in halves) or None for halves in inputs),
+        tuple(normed), None if defer else tuple(rest), tuple(moments), delta if drift else None, eps,
+        N=tokens if replaced else 0, K=replaced, W=width, num_warps=_warps(width),
     )  # fmt: skip
-    return outputs
+    return normed, rest, moments, delta
 
 
 def _backward_outputs(
-    grad_out: Tensor, grad_normed: Tensor, grad_drift: Tensor | None,
-    normed: Tensor, moments: Tensor, replaced: int, to_branch: bool,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    batch, tokens, width = normed.shape
-    return (
-        moments.new_empty(batch, tokens, width),
-        normed.new_empty(batch if to_branch else 0, tokens, width),
-        moments.new_empty(batch, replaced, width),
-    )
+    grad_out: Tensor, grad_normed: Tensor, grad_drift: Tensor | None, normed: Tensor, moments: Tensor, replaced: int
+) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(normed), moments.new_empty(normed.shape[0], replaced, normed.shape[2])
 
 
 @torch.library.custom_op("nacre::add_norm_backward", mutates_args=())
 def backward_op(
-    grad_out: Tensor, grad_normed: Tensor, grad_drift: Tensor | None,
-    normed: Tensor, moments: Tensor, replaced: int, to_branch: bool,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """Returns the gradient of the stream, of the branch (if `to_branch`) and, for each image, of the prompts."""
-    outputs = _backward_outputs(grad_out, grad_normed, grad_drift, normed, moments, replaced, to_branch)
+    grad_out: Tensor, grad_normed: Tensor, grad_drift: Tensor | None, normed: Tensor, moments: Tensor, replaced: int
+) -> tuple[Tensor, Tensor]:
+    """Returns the gradient of the sum and, for each image, of the prompts."""
+    grad_sum, grad_prompts = _backward_outputs(grad_out, grad_normed, grad_drift, normed, moments, replaced)
     batch, tokens, width = normed.shape
-    grads = map(contiguous, (grad_out, grad_normed, grad_drift))
     _add_norm_backward[(batch * tokens,)](
-        *grads, normed, moments, *map(_if_filled, outputs),
-        N=tokens if replaced else 0, K=replaced, W=width, num_warps=4,
+        grad_out.contiguous(), grad_normed.contiguous(), None if grad_drift is None else grad_drift.contiguous(),
+        normed, moments, grad_sum, grad_prompts if replaced else None,
+        N=tokens if replaced else 0, K=replaced, W=width, num_warps=_warps(width),
     )  # fmt: skip
-    return outputs
+    return grad_sum, grad_prompts
 
 
 forward_op.register_fake(_forward_outputs)
 backward_op.register_fake(_backward_outputs)
 
 
-def add_norm(
-    stream: Pair, branch: Pair | None, eps: float, dtype: torch.dtype, prompts: Pair | None = None,
-    drift: bool = False, *, defer: bool = False, pending: Tensor | None = None,
-) -> Normed:  # fmt: skip
-    if not uses_triton(stream.new):
-        return reference(stream, branch, prompts, eps, dtype, drift)
-    pairs = (stream, branch, prompts)
-    inputs = [None if pair is None else pair.new for pair in pairs]
+def _run(
+    sources: Sequence[Pair | None], carrier: Pair, branch: Pair | None, prompts: Pair | None,
+    eps: float, dtype: torch.dtype, defer: bool, drift: bool,
+) -> tuple[Stream, Tensor | None]:  # fmt: skip
+    pairs = (*sources, branch, prompts)
     paired = any(pair is not None and pair.old is not None for pair in pairs)
-    if paired and branch is not None and branch.old is None:
-        branch = Pair(branch.new, branch.new.detach())
-    batch, replaced = stream.new.shape[0], 0 if prompts is None else prompts.new.shape[1]
-    keep, drift, to_branch = paired and needs_grad(*inputs), paired and drift, branch is not None
-    rows, added = stream.rows(), None if branch is None else branch.rows()
-    out, normed, kept, moments, delta = forward_op(
-        rows, pending, added, None if prompts is None else prompts.rows(),
-        batch, 2 if paired else 1, eps, dtype, defer, keep, drift,
-    )  # fmt: skip
-    out = rows if defer else out
+    drift, added, replaced = drift and paired, branch is not None, 0 if prompts is None else prompts.new.shape[1]
+    halves = [[] if pair is None else pair.halves(paired) for pair in pairs]
+    normed, rest, moments, delta = forward_op(*halves, eps, dtype, defer, drift)
+    rest = halves[-2] if defer else rest
 
     def rule(
-        normed: Tensor, moments: Tensor, grad_out: Tensor, grad_normed: Tensor, grad_drift: Tensor | None = None
+        normed: Tensor, moments: Tensor, grad_normed: Tensor, grad_out: Tensor, grad_drift: Tensor | None = None
     ) -> list[Tensor | None]:
-        grads = backward_op(grad_out, grad_normed, grad_drift, normed, moments, replaced, to_branch)
-        return [grads[0], grads[1] if to_branch else None, grads[2].sum(0, keepdim=True) if replaced else None]
+        grad, shares = backward_op(grad_out, grad_normed, grad_drift, normed, moments, replaced)
+        return [grad, grad if added else None, shares.sum(0, keepdim=True) if replaced else None]
 
-    values = [out[:batch], normed[:batch], *([delta] if drift else [])]
-    new = attach(values, inputs, [kept if keep else normed, moments], rule)
-    return Normed(
-        unstack(new[0], out), unstack(new[1], normed), new[2] if drift else None, moments, added if defer else None
-    )
+    inputs = [None if pair is None else pair.new for pair in (carrier, branch, prompts)]
+    new = attach([normed[0], rest[0], *([delta] if drift else [])], inputs, [normed[0], moments[0]], rule)
+    return Stream(Pair(new[0], *normed[1:]), Pair(new[1], *rest[1:]), Pair(*moments)), new[2] if drift else None
+
+
+def start_stream(values: Tensor, prompts: Pair | None, eps: float, dtype: torch.dtype) -> Stream:
+    if not uses_triton(values):
+        return reference(Pair(values), None, prompts, eps, dtype, False)[0]
+    return _run([Pair(values), None, None, None], Pair(values), None, prompts, eps, dtype, False, False)[0]
+
+
+def add_in_block(stream: Stream, branch: Pair, eps: float) -> Stream:
+    """A block's first sum. It is only normalised here, so `stream.normed` is precise enough to start from."""
+    dtype = branch.new.dtype
+    if stream.moments is None:
+        return reference(stream.rest, branch, None, eps, dtype, False)[0]
+    middle, _ = _run([stream.normed, None, stream.moments, None], stream.rest, branch, None, eps, dtype, True, False)
+    return Stream(middle.normed, middle.rest, middle.moments, stream)
+
+
+def end_block(
+    middle: Stream, branch: Pair, prompts: Pair | None, eps: float, drift: bool
+) -> tuple[Stream, Tensor | None]:
+    """A block's second sum, which takes the first again at full precision."""
+    dtype, before = branch.new.dtype, middle.before
+    if before is None:
+        return reference(middle.rest, branch, prompts, eps, dtype, drift)
+    sources = [before.normed, before.rest, before.moments, middle.rest]
+    return _run(sources, middle.rest, branch, prompts, eps, dtype, False, drift)

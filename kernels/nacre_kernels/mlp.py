@@ -18,7 +18,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nacre_kernels.dispatch import INTERPRETED, is_hopper, uses_triton
 from nacre_kernels.linear import dense
-from nacre_kernels.pair import Pair, attach, needs_grad, unstack
+from nacre_kernels.pair import Pair, attach, needs_grad
 
 ALIGNMENT = 128  # a tile holds GELU units or an adapter's, never both
 _HARDWARE_TANH = tl.constexpr(not INTERPRETED)
@@ -90,39 +90,45 @@ def _hidden_tile(x, up, bias, hidden, slope, row, col, W: tl.constexpr, H: tl.co
         cols = col + i * strip + tl.arange(0, strip)[None, :]
         value, derivative = _gelu(strips[i] + tl.load(bias + cols, cols < H, other=0.0), x.dtype == tl.float32)
         hidden.store([row, col + i * strip], value.to(x.dtype))
-        if slope is not None:  # past its last row, which is the new half's, a descriptor stores nothing
+        if slope is not None:
             slope.store([row, col + i * strip], derivative.to(x.dtype))
 
 
-@triton.jit(do_not_specialize=["count", "kept"])
-def _mlp_forward(
-    x, up, bias, hidden, slope, adapter, moments, sums, count, kept,
+@triton.jit
+def _hidden_half(
+    x, up, bias, hidden, slope, adapter, moments, sums, count, start,
     W: tl.constexpr, H: tl.constexpr, ADAPTER: tl.constexpr,
 ):  # fmt: skip
-    """Each program takes every n-th tile: first those that need the derivative, then the rest, then the adapter's."""
+    """Takes every n-th tile from `start` on, the adapter's last. Returns where that count goes on in the next half."""
     tall: tl.constexpr = x.block_shape[0]
     wide: tl.constexpr = up.block_shape[0]
     across: tl.constexpr = (H + wide - 1) // wide
-    start, step, end = tl.program_id(0), tl.num_programs(0), tl.cdiv(count, tall) * across
-    if slope is not None:
-        middle = tl.cdiv(kept, tall) * across
-        for tile in tl.range(start, middle, step, flatten=True):
-            _hidden_tile(x, up, bias, hidden, slope, tile // across * tall, tile % across * wide, W, H)
-        start += (middle - start + step - 1) // step * step
+    step, end = tl.num_programs(0), tl.cdiv(count, tall) * across
     for tile in tl.range(start, end, step, flatten=True):
-        _hidden_tile(x, up, bias, hidden, None, tile // across * tall, tile % across * wide, W, H)
+        _hidden_tile(x, up, bias, hidden, slope, tile // across * tall, tile % across * wide, W, H)
+    start += (end - start + step - 1) // step * step - end
     if ADAPTER > 0:
         strip: tl.constexpr = hidden.block_shape[1]
-        start += (end - start + step - 1) // step * step - end
         for row in range(start * tall, count, step * tall):
             rows = row + tl.arange(0, tall)[:, None]
             mean = tl.load(moments + 2 * rows, rows < count, other=0.0)
-            std = 1 / tl.load(moments + 2 * rows + 1, rows < count, other=1.0)
+            std = tl.load(moments + 2 * rows + 1, rows < count, other=0.0)
             strips = _product(x, adapter, row, H, W, strip)
             for i in tl.static_range(len(strips)):
                 units = i * strip + tl.arange(0, strip)[None, :]
                 z = strips[i] * std + mean * tl.load(sums + units) + tl.load(bias + H + units)
                 hidden.store([row, H + i * strip], tl.maximum(z, 0.0).to(x.dtype))
+    return start
+
+
+@triton.jit(do_not_specialize=["count"])
+def _mlp_forward(
+    x, old_x, up, adapter, hidden, old_hidden, slope, bias, moments, sums, count,
+    W: tl.constexpr, H: tl.constexpr, ADAPTER: tl.constexpr,
+):  # fmt: skip
+    start = _hidden_half(x, up, bias, hidden, slope, adapter, moments[0], sums, count, tl.program_id(0), W, H, ADAPTER)
+    if old_x is not None:
+        _hidden_half(old_x, up, bias, old_hidden, None, adapter, moments[1], sums, count, start, W, H, ADAPTER)
 
 
 @triton.jit
@@ -148,40 +154,43 @@ class _Tiles(NamedTuple):
             return _Tiles(64, 64, 32, 4, 4)
         return _Tiles(128, 128, 64, 4, 3)
 
-    def describe(self, x: Tensor, weight: Tensor, *outputs: Tensor, strip: int) -> list[TensorDescriptor | None]:
-        blocks = [[self.rows, self.depth], [self.cols, self.depth]] + [[self.rows, strip]] * len(outputs)
-        return [
-            TensorDescriptor.from_tensor(tensor.contiguous().flatten(0, -2), block) if tensor.numel() else None
-            for tensor, block in zip((x, weight, *outputs), blocks, strict=True)
-        ]
-
     def count(self, out: Tensor) -> int:
         return triton.cdiv(out.shape[0] * out.shape[1], self.rows) * triton.cdiv(out.shape[2], self.cols)
 
 
+def _describe(rows: int, cols: int, *tensors: Tensor | None) -> list[TensorDescriptor | None]:
+    return [
+        None if tensor is None or not tensor.numel()
+        else TensorDescriptor.from_tensor(tensor.contiguous().flatten(0, -2), [rows, cols])
+        for tensor in tensors
+    ]  # fmt: skip
+
+
 def _forward_outputs(
-    x: Tensor, up: Tensor, bias: Tensor, moments: Tensor | None, sums: Tensor | None, keep: int
+    x: list[Tensor], up: Tensor, bias: Tensor, moments: list[Tensor], sums: Tensor | None, keep: bool
 ) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape[0], x.shape[1], up.shape[0]), x.new_empty(keep, x.shape[1], up.shape[0])
+    batch, tokens, _ = x[0].shape
+    return up.new_empty(len(x) * batch, tokens, up.shape[0]), up.new_empty(batch if keep else 0, tokens, up.shape[0])
 
 
 @torch.library.custom_op("nacre::mlp_hidden", mutates_args=())
 def forward_op(
-    x: Tensor, up: Tensor, bias: Tensor, moments: Tensor | None, sums: Tensor | None, keep: int
+    x: list[Tensor], up: Tensor, bias: Tensor, moments: list[Tensor], sums: Tensor | None, keep: bool
 ) -> tuple[Tensor, Tensor]:
-    """Returns the hidden units, and GELU's derivative for the first `keep` images."""
+    """`x` is one half or both. Returns their hidden units, stacked, and if `keep` the new half's GELU derivative."""
     hidden, slope = _forward_outputs(x, up, bias, moments, sums, keep)
-    tiles, (batch, tokens, width) = _Tiles.choose(x), x.shape
-    source, weight, *outputs = tiles.describe(x, up, hidden, slope, strip=32)
-    adapter, programs = 0 if sums is None else len(sums), tiles.count(hidden)
-    if tiles.rows == 128 and x.is_cuda:
+    tiles, (batch, tokens, width) = _Tiles.choose(x[0]), x[0].shape
+    adapter, programs = 0 if sums is None else len(sums), len(x) * tiles.count(hidden[:batch])
+    if tiles.rows == 128 and up.is_cuda:
         # Given enough tiles, two programs stay on each multiprocessor and load a tile while finishing the last.
         # With fewer, one program per tile is as fast, and lets another stream's kernels in between.
-        resident = 2 * torch.cuda.get_device_properties(x.device).multi_processor_count
+        resident = 2 * torch.cuda.get_device_properties(up.device).multi_processor_count
         programs = resident if programs >= 6 * resident else programs
     _mlp_forward[(programs,)](
-        source, weight, bias, *outputs, TensorDescriptor.from_tensor(up, [adapter, tiles.depth]) if adapter else None,
-        moments, sums, batch * tokens, keep * tokens,
+        *_describe(tiles.rows, tiles.depth, x[0], x[1] if x[1:] else None),
+        *_describe(tiles.cols, tiles.depth, up), *_describe(adapter, tiles.depth, up if adapter else None),
+        *_describe(tiles.rows, 32, hidden[:batch], hidden[batch:], slope),
+        bias, tuple(moments) or (None, None), sums, batch * tokens,
         W=width, H=len(up) - adapter, ADAPTER=adapter, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return hidden, slope
@@ -192,7 +201,8 @@ def backward_op(grad: Tensor, down: Tensor, slope: Tensor) -> Tensor:
     """Takes the gradient of the MLP's result to that of GELU's input."""
     grad_z, tiles = torch.empty_like(slope), _Tiles.choose(grad)
     _mlp_backward[(tiles.count(grad_z),)](
-        *tiles.describe(grad, down, slope, grad_z, strip=tiles.cols),
+        *_describe(tiles.rows, tiles.depth, grad), *_describe(tiles.cols, tiles.depth, down),
+        *_describe(tiles.rows, tiles.cols, slope, grad_z),
         W=grad.shape[2], H=len(down), num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return grad_z
@@ -202,8 +212,8 @@ forward_op.register_fake(_forward_outputs)
 backward_op.register_fake(lambda grad, down, slope: torch.empty_like(slope))
 
 
-def mlp(x: Pair, weights: MlpWeights, moments: Tensor | None = None) -> Pair:
-    """`moments`, from `add_norm`, are needed when `weights` hold an adapter."""
+def mlp(x: Pair, weights: MlpWeights, moments: Pair | None = None) -> Pair:
+    """`moments`, from the `Stream`, are needed when `weights` hold an adapter."""
     if weights.adapter_sums is not None and (moments is None or needs_grad(x.new)):
         raise ValueError("an adapter inside the MLP needs the kernels' moments, and has no backward pass")
     if weights.adapter_sums is not None and (len(weights.up) - len(weights.adapter_sums)) % ALIGNMENT:
@@ -211,10 +221,11 @@ def mlp(x: Pair, weights: MlpWeights, moments: Tensor | None = None) -> Pair:
     if not uses_triton(x.new):
         return x.map(lambda half: reference(half, weights))
     up, up_bias, down, down_bias, sums = weights
-    batch = x.new.shape[0]
-    hidden, slope = forward_op(x.rows(), up, up_bias, moments, sums, batch if needs_grad(x.new) else 0)
+    batch, paired = x.new.shape[0], x.old is not None
+    scales = [] if sums is None or moments is None else moments.halves(paired)
+    hidden, slope = forward_op(x.halves(paired), up, up_bias, scales, sums, needs_grad(x.new))
     rows = F.linear(hidden, down.T, down_bias)
     (new,) = attach(
         [rows[:batch]], [x.new], [up, down, slope], lambda up, down, slope, grad: (backward_op(grad, down, slope) @ up,)
     )
-    return unstack(new, rows)
+    return Pair(new, rows[batch:] if paired else None)

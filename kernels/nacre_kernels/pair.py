@@ -1,7 +1,7 @@
 """The value that flows through a paired pass: the same images under the new prompts and under the old ones.
 
-The kernels take both halves as one batch, `[new; old]`, outside autograd. Autograd only ever sees the new half, so
-the backward pass costs what a single pass's does.
+The kernels take both halves in one launch, outside autograd. Autograd only ever sees the new half, so the backward
+pass costs what a single pass's does.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,22 +16,14 @@ class Pair(NamedTuple):
 
     new: Tensor
     old: Tensor | None = None
-    stacked: Tensor | None = None  # [new; old], where the halves already lie side by side
 
-    def rows(self) -> Tensor:
-        """Everything that has to be computed, as one batch outside autograd."""
-        if self.old is None:
-            return self.new.detach()
-        return torch.cat([self.new.detach(), self.old]) if self.stacked is None else self.stacked
+    def halves(self, both: bool) -> list[Tensor]:
+        """The new half outside autograd and, if `both`, the old one."""
+        new = self.new.detach()
+        return [new, new if self.old is None else self.old] if both else [new]
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Pair":
         return lift(function, self)
-
-
-def unstack(new: Tensor, rows: Tensor) -> Pair:
-    """The pair held by a kernel's output `rows`, of which `new` is the differentiable first part."""
-    batch = new.shape[0]
-    return Pair(new) if rows.shape[0] == batch else Pair(new, rows[batch:], rows)
 
 
 def lift(function: Callable[..., Tensor], *pairs: Pair | None) -> Pair:
@@ -51,7 +43,7 @@ def needs_grad(*tensors: Tensor | None) -> bool:
 class _Attach(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, rule: Callable[..., Any], values: Sequence[Tensor], saved: Sequence[Tensor], *inputs: Tensor | None
+        ctx: Any, rule: Callable[..., Any], values: Sequence[Tensor], saved: Sequence[Any], *inputs: Tensor | None
     ) -> Any:
         ctx.rule = rule
         ctx.save_for_backward(*saved)
@@ -65,7 +57,7 @@ class _Attach(torch.autograd.Function):
 def attach(
     values: Sequence[Tensor],
     inputs: Sequence[Tensor | None],
-    saved: Sequence[Tensor],
+    saved: Sequence[Tensor | None],
     rule: Callable[..., Sequence[Tensor | None]],
 ) -> Sequence[Tensor]:
     """Makes `values`, computed outside autograd, differentiable: `rule(*saved, *grads)` gives those of `inputs`.

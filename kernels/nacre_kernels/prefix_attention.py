@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nacre_kernels.dispatch import contiguous, uses_triton
-from nacre_kernels.pair import Pair, lift, unstack
+from nacre_kernels.pair import Pair, attach, lift
 
 
 def reference(qkv: Tensor, prefix: Tensor | None, heads: int, queries: int) -> Tensor:
@@ -94,15 +94,16 @@ def _softmax_step(scores, v, top, mass, total, D: tl.constexpr):
 
 @triton.jit(do_not_specialize=["batch", "group"])
 def _attention_forward(
-    qkv, prefix, old_qkv, old_prefix, out, out_rows, lse, batch, group,
+    qkv, prefix, old_qkv, old_prefix, out, old_out, lse, batch, group,
     N: tl.constexpr, P: tl.constexpr, Q: tl.constexpr, H: tl.constexpr, D: tl.constexpr,
     OUTER: tl.constexpr, INNER: tl.constexpr, TAIL: tl.constexpr,
 ):  # fmt: skip
     W: tl.constexpr = H * D
     stacked, head, rows = _place(Q, OUTER, H)
     image = stacked
-    if out_rows is not None:
-        image, qkv = tl.where(stacked < batch, stacked, stacked - batch), tl.where(stacked < batch, qkv, old_qkv)
+    if old_out is not None:
+        image = tl.where(stacked < batch, stacked, stacked - batch)
+        qkv, out = tl.where(stacked < batch, qkv, old_qkv), tl.where(stacked < batch, out, old_out)
         if P > 0:
             prefix = tl.where(stacked < batch, prefix, old_prefix)
     qkv = _start(qkv, image, head, N, 3 * W, D)
@@ -122,10 +123,7 @@ def _attention_forward(
         k, v = _load(qkv + W, keys, None, 3 * W, D), _load(qkv + 2 * W, keys, None, 3 * W, D)
         top, mass, total = _softmax_step(_dot(q, k.T), v, top, mass, total, D)
 
-    total = (total * (1 / mass)[:, None]).to(q.dtype)
-    if out_rows is not None:
-        _store(_start(out_rows, stacked, head, Q, W, D), rows, rows < Q, total, W, D)
-    _store(_start(out, image, head, Q, W, D), rows, (rows < Q) & (stacked < batch), total, W, D)
+    _store(_start(out, image, head, Q, W, D), rows, rows < Q, total * (1 / mass)[:, None], W, D)
     tl.store(lse + (image * H + head) * tl.cdiv(Q, OUTER) * OUTER + rows, top + tl.log2(mass), stacked < batch)
 
 
@@ -242,7 +240,7 @@ def _forward_outputs(
     batch, width, outer = qkv.shape[0], qkv.shape[2] // 3, _outer(qkv)
     return (
         qkv.new_empty(batch, queries, width),
-        qkv.new_empty(0 if old_qkv is None and old_prefix is None else 2 * batch, queries, width),
+        qkv.new_empty(0 if old_qkv is None and old_prefix is None else batch, queries, width),
         qkv.new_empty(batch, heads, (queries + outer - 1) // outer, outer, dtype=torch.float32),
     )
 
@@ -251,16 +249,16 @@ def _forward_outputs(
 def forward_op(
     qkv: Tensor, prefix: Tensor | None, old_qkv: Tensor | None, old_prefix: Tensor | None, heads: int, queries: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the new half's result, both halves' stacked (if there is an old one), and the log-sum-exp."""
-    out, rows, lse = _forward_outputs(qkv, prefix, old_qkv, old_prefix, heads, queries)
+    """Returns the new half's result, the old half's (empty if there is none), and the log-sum-exp."""
+    out, old_out, lse = _forward_outputs(qkv, prefix, old_qkv, old_prefix, heads, queries)
     shape, batch = _shape(qkv, prefix, heads, queries), len(qkv)
     old = qkv if old_qkv is None else old_qkv, prefix if old_prefix is None else old_prefix
     _launch(
-        _attention_forward, len(rows) or batch, queries, shape["N"], shape["P"],
-        *map(contiguous, (qkv, prefix, *old)), out, rows if len(rows) else None, lse,
+        _attention_forward, batch + len(old_out), queries, shape["N"], shape["P"],
+        *map(contiguous, (qkv, prefix, *old)), out, old_out if len(old_out) else None, lse,
         batch, 1 if prefix is None else batch // len(prefix), **shape,
     )  # fmt: skip
-    return out, rows, lse
+    return out, old_out, lse
 
 
 def _backward_outputs(
@@ -295,23 +293,7 @@ def backward_op(
     return grad_qkv, shares
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    out, rows, lse = output
-    ctx.save_for_backward(*inputs[:2], out, lse)
-    ctx.mark_non_differentiable(rows, lse)
-    ctx.set_materialize_grads(False)
-
-
-def _differentiate(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
-    qkv, prefix, out, lse = ctx.saved_tensors
-    to_qkv, to_prefix = ctx.needs_input_grad[:2]
-    grad_qkv, shares = backward_op(grad, qkv, prefix, out, lse, to_qkv)
-    grad_prefix = shares.sum_to_size(prefix.shape).to(prefix.dtype) if to_prefix else None
-    return grad_qkv if to_qkv else None, grad_prefix, None, None, None, None
-
-
 forward_op.register_fake(_forward_outputs)
-forward_op.register_autograd(_differentiate, setup_context=_save)
 backward_op.register_fake(_backward_outputs)
 
 
@@ -322,7 +304,13 @@ def prefix_attention(qkv: Pair, prefix: Pair | None, heads: int, queries: int | 
     count = tokens if queries is None else queries
     if not uses_triton(qkv.new):
         return lift(lambda qkv, prefix: reference(qkv, prefix, heads, count), qkv, prefix)
-    dtype = qkv.new.dtype
-    prefix_new, prefix_old = (None, None) if prefix is None else prefix.map(lambda half: half.to(dtype))[:2]
-    new, rows, _ = forward_op(qkv.new, prefix_new, qkv.old, prefix_old, heads, count)
-    return unstack(new, rows) if rows.shape[0] else Pair(new)
+    to_qkv, dtype = qkv.new.requires_grad, qkv.new.dtype
+    extra, old_extra = (None, None) if prefix is None else prefix.map(lambda half: half.detach().to(dtype))
+    out, old, lse = forward_op(qkv.new.detach(), extra, qkv.old, old_extra, heads, count)
+
+    def rule(qkv: Tensor, extra: Tensor | None, out: Tensor, lse: Tensor, grad: Tensor) -> list[Tensor | None]:
+        grad_qkv, shares = backward_op(grad, qkv, extra, out, lse, to_qkv)
+        return [grad_qkv if to_qkv else None, None if extra is None else shares.sum_to_size(extra.shape)]
+
+    (new,) = attach([out], [qkv.new, None if prefix is None else prefix.new], [qkv.new.detach(), extra, out, lse], rule)
+    return Pair(new, old if old.shape[0] else None)

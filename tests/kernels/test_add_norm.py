@@ -1,11 +1,14 @@
 import pytest
 import torch
 
-from nacre_kernels.add_norm import add_norm, backward_op, forward_op, reference
+from bench.checks import error
+from nacre_kernels.add_norm import add_in_block, backward_op, end_block, forward_op, reference, start_stream
 from nacre_kernels.pair import Pair
 from tests.numerics import DTYPES, assert_close, exact, random
 
 pytestmark = pytest.mark.kernels
+
+EPS = 1e-6
 
 
 def make(halves, *shape, dtype=torch.float32):
@@ -14,47 +17,58 @@ def make(halves, *shape, dtype=torch.float32):
     return Pair(random(*shape, dtype=dtype, grad=True), random(*shape, dtype=dtype) if halves == 2 else None)
 
 
+def both(pair):
+    return torch.cat(pair.halves(True))
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("halves", "width"),
-    [((1, 1, 0), 768), ((1, 0, 0), 32), ((1, 2, 0), 192), ((2, 2, 2), 48), ((1, 0, 2), 48), ((1, 1, 1), 1024)],
+    ("prompt_halves", "branch_halves", "width"), [(0, 1, 768), (0, 2, 192), (2, 2, 48), (2, 1, 32), (1, 1, 1024)]
 )
-def test_matches_the_reference(dtype, halves, width):
-    inputs = make(halves[0], 2, 7, width), make(halves[1], 2, 7, width, dtype=dtype), make(halves[2], 1, 3, width)
+def test_a_block_matches_the_reference(dtype, prompt_halves, branch_halves, width):
+    inputs = [make(1, 2, 7, width), *(make(prompt_halves, 1, 3, width) for _ in range(2))]
+    inputs += [make(branch_halves, 2, 7, width, dtype=dtype) for _ in range(2)]
     exacts = [pair and Pair(exact(pair.new), exact(pair.old)) for pair in inputs]
-    drift = halves[1] == 2
-    actual = add_norm(inputs[0], inputs[1], 1e-6, dtype, inputs[2], drift)
-    expected = reference(*exacts, 1e-6, torch.float64, drift)
-    assert_close(actual.stream.rows(), expected.stream.rows(), torch.float32)
-    assert_close(actual.normed.rows(), expected.normed.rows(), dtype)
 
-    outputs = [[result.stream.new, result.normed.new, *[result.drift] * drift] for result in (actual, expected)]
-    assert_close(outputs[0][-1], outputs[1][-1], dtype)
-    grads = [random(*output.shape, dtype=output.dtype) for output in outputs[0]]
-    torch.autograd.backward(outputs[0], grads)
-    torch.autograd.backward(outputs[1], [grad.double() for grad in grads])
+    values, prompts, next_prompts, first, second = inputs
+    start = start_stream(values.new, prompts, EPS, dtype)
+    middle = add_in_block(start, first, EPS)
+    actual = [start, middle, *end_block(middle, second, next_prompts, EPS, True)]
+
+    values, prompts, next_prompts, first, second = exacts
+    start, _ = reference(values, None, prompts, EPS, torch.float64, False)
+    middle, _ = reference(start.rest, first, None, EPS, torch.float64, False)
+    expected = [start, middle, *reference(middle.rest, second, next_prompts, EPS, torch.float64, True)]
+
+    outputs = []
+    for *streams, drift in (actual, expected):
+        pairs = [pair for stream in streams for pair in (stream.normed, stream.values())]
+        outputs.append(pairs + ([] if drift is None else [Pair(drift)]))
+    assert len(outputs[0]) == 6 + (2 in (prompt_halves, branch_halves))
+    for ours, wanted in zip(*outputs, strict=True):
+        assert_close(both(ours), both(wanted), dtype)
+    grads = [random(*pair.new.shape, dtype=pair.new.dtype) for pair in outputs[0]]
+    torch.autograd.backward([pair.new for pair in outputs[0]], grads)
+    torch.autograd.backward([pair.new for pair in outputs[1]], [grad.double() for grad in grads])
     for pair, wanted in zip(inputs, exacts, strict=True):
         if pair is not None:
             assert_close(pair.new.grad, wanted.new.grad, dtype)
 
 
-@pytest.mark.parametrize("halves", [(1, 1), (1, 2), (2, 2)])
-def test_a_deferred_sum_changes_no_bit(halves):
-    stream = make(halves[0], 2, 7, 48)
-    first, second = (make(halves[1], 2, 7, 48, dtype=torch.float16) for _ in range(2))
-    results = []
-    for defer in (False, True):
-        middle = add_norm(stream, first, 1e-6, torch.float16, defer=defer)
-        end = add_norm(middle.stream, second, 1e-6, torch.float16, pending=middle.pending)
-        loss = sum(pair.new.float().sin().sum() for pair in (middle.normed, end.normed, end.stream))
-        grads = torch.autograd.grad(loss, [pair.new for pair in (stream, first, second)])
-        results.append([middle.normed.rows(), end.stream.rows(), end.normed.rows(), *grads])
-    torch.testing.assert_close(*results, rtol=0, atol=0)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_stream_keeps_what_16_bits_would_lose(dtype):
+    """Over 24 blocks, beside a channel that is a thousand times the others, as in a trained ViT's later blocks."""
+    values = random(1, 3, 64)
+    values[0, 0, 0] = 1000
+    stream, total = start_stream(values, None, EPS, dtype), values.double()
+    for _ in range(24):
+        first, second = (random(1, 3, 64, dtype=dtype) / 16 for _ in range(2))
+        stream, _ = end_block(add_in_block(stream, Pair(first), EPS), Pair(second), None, EPS, False)
+        total = total + first + second
+    assert error(stream.values().new[..., 1:], total[..., 1:]) < max(1e-5, torch.finfo(dtype).eps / 32)
 
 
 def test_opcheck():
-    stream, branch = random(4, 5, 32), random(4, 5, 32)
-    torch.library.opcheck(
-        forward_op, (stream, None, branch, random(2, 2, 32), 2, 2, 1e-6, torch.float32, False, True, True)
-    )
-    torch.library.opcheck(backward_op, (stream, branch, None, random(4, 5, 32), random(20, 2), 2, True))
+    rows, moments, prompts = ([random(*shape), random(*shape)] for shape in [(2, 5, 32), (2, 5, 2), (1, 2, 32)])
+    torch.library.opcheck(forward_op, (rows, rows, moments, rows, rows, prompts, EPS, torch.float32, False, True))
+    torch.library.opcheck(backward_op, (*rows, None, rows[0], moments[0], 2))

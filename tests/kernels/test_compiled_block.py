@@ -9,7 +9,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from bench.scenario import random_backbone
 from engine.backbone.block import BlockWeights, run_block
 from nacre_kernels import mlp
-from nacre_kernels.add_norm import add_norm
+from nacre_kernels.add_norm import start_stream
 from nacre_kernels.opg import Pooling, opg_loss
 from nacre_kernels.pair import Pair
 from tests.numerics import DEVICE, assert_close, random
@@ -29,11 +29,11 @@ def test_it_matches_eager_and_frees_its_activations(paired, monkeypatch):
         return hidden, slope
 
     def step(block, pool):
-        stream, normed = add_norm(Pair(x), None, 1e-6, torch.float32)[:2]
+        stream = start_stream(x, None, 1e-6, torch.float32)
         loss = 0
         for _ in range(2):
-            stream, normed, drift = block(stream, normed, weights, prefix, None, None, None, None, paired)
-            loss = loss + stream.new.sin().sum() + (pool([drift], Pooling(1.0, 1.0)).sum() if paired else 0)
+            stream, drift = block(stream, weights, prefix, None, None, None, None, paired)
+            loss = loss + stream.values().new.sin().sum() + (pool([drift], Pooling(1.0, 1.0)).sum() if paired else 0)
         return [loss, *torch.autograd.grad(loss, [x, prefix.new])]
 
     monkeypatch.setattr(mlp, "_forward_outputs", watched)

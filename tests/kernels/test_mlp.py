@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from nacre_kernels.add_norm import add_norm
+from nacre_kernels.add_norm import start_stream
 from nacre_kernels.mlp import MlpWeights, backward_op, forward_op, mlp, reference
 from nacre_kernels.pair import Pair
 from tests.numerics import DEVICE, DTYPES, assert_close, exact, random
@@ -41,7 +41,7 @@ def test_matches_the_reference(dtype, shape, hidden):
 def test_gelu_is_accurate_over_the_whole_range():
     values = torch.cat([torch.linspace(-9, 9, 2044), torch.tensor([-6e4, -300, 300, 6e4])])
     x = values.to(DEVICE, torch.float16).view(1, 64, 32)
-    hidden, slope = forward_op(x, torch.eye(32).to(x), torch.zeros(32).to(x), None, None, 1)
+    hidden, slope = forward_op([x], torch.eye(32).to(x), torch.zeros(32).to(x), [], None, True)
     exact_x = x.double().requires_grad_()
     expected = F.gelu(exact_x)
     expected.sum().backward()
@@ -55,7 +55,7 @@ def test_gelu_is_accurate_over_the_whole_range():
 )
 def test_an_adapter_rides_along(dtype, tokens, hidden):
     weights, stream = make(32, hidden + 64, dtype), random(2, tokens, 32) * 3 + 1
-    state = add_norm(Pair(stream), None, 1e-6, dtype)
+    state = start_stream(stream, None, 1e-6, dtype)
     actual = mlp(state.normed, weights._replace(adapter_sums=weights.up[hidden:].float().sum(1)), state.moments)
     up, up_bias, down, down_bias, _ = map(exact, weights)
     plain = F.gelu(F.linear(F.layer_norm(stream.double(), [32], eps=1e-6), up[:hidden], up_bias[:hidden]))
@@ -65,5 +65,5 @@ def test_an_adapter_rides_along(dtype, tokens, hidden):
 
 def test_opcheck():
     weights, x = make(32, 64, torch.float32), random(2, 5, 32)
-    torch.library.opcheck(forward_op, (x, weights.up, weights.up_bias, None, None, 1))
+    torch.library.opcheck(forward_op, ([x, -x], weights.up, weights.up_bias, [], None, True))
     torch.library.opcheck(backward_op, (x, weights.down, random(2, 5, 64)))

@@ -41,7 +41,6 @@ def check(dtype, batch, tokens, length, head, *, per_image=False, queries=None, 
     if old:
         inputs = [exact(qkv if old_qkv is None else old_qkv), exact(prefix if old_prefix is None else old_prefix)]
         assert_close(result.old, textbook(*inputs, heads, queries), dtype)
-        assert torch.equal(result.rows()[:batch], result.new)
         assert not result.old.requires_grad
 
 
@@ -101,8 +100,8 @@ def test_a_prefix_of_the_wrong_shape_is_refused():
 
 @pytest.mark.parametrize("paired", [False, True])
 def test_opcheck(paired):
-    qkv, prefix = random(2, 9, 96, grad=True), random(1, 4, 64, grad=True)
+    qkv, prefix = random(2, 9, 96), random(1, 4, 64)
     old = [random(*half.shape) if paired else None for half in (qkv, prefix)]
     torch.library.opcheck(forward_op, (qkv, prefix, *old, 1, 9))
-    out, _, lse = (t.detach() for t in forward_op(qkv, prefix, *old, 1, 9))
-    torch.library.opcheck(backward_op, (random(2, 9, 32), qkv.detach(), prefix.detach(), out, lse, True))
+    out, _, lse = forward_op(qkv, prefix, *old, 1, 9)
+    torch.library.opcheck(backward_op, (random(2, 9, 32), qkv, prefix, out, lse, True))
