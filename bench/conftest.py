@@ -2,10 +2,8 @@
 
 import gc
 import math
-import os
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -33,13 +31,6 @@ def contender(request: pytest.FixtureRequest) -> str:
     if request.param == "stock" and not GPU:
         pytest.skip("stock is compiled and graphed on a GPU; on a CPU the baseline is plain eager")
     return request.param
-
-
-@pytest.fixture(scope="session")
-def real_data() -> Path:
-    if "NACRE_TEST_DATA" not in os.environ:
-        pytest.skip("NACRE_TEST_DATA is not set")
-    return Path(os.environ["NACRE_TEST_DATA"])
 
 
 def _reserved() -> int:

@@ -1,5 +1,4 @@
 import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -23,13 +22,6 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         elif item.get_closest_marker("kernels") and not (INTERPRETED or torch.cuda.is_available()):
             item.add_marker(pytest.mark.skip(reason="needs a GPU or TRITON_INTERPRET=1"))
-
-
-@pytest.fixture(scope="session")
-def real_data():
-    if "NACRE_TEST_DATA" not in os.environ:
-        pytest.skip("NACRE_TEST_DATA is not set")
-    return Path(os.environ["NACRE_TEST_DATA"])
 
 
 @pytest.fixture(scope="session")
