@@ -77,7 +77,7 @@ class TestSet:
         selected = select(shards, shards.test, [classes[n] for n in chosen])
         samples, positions = (array[world.rank :: world.size] for array in selected)
         if len(samples):
-            reread = any(branch.frozen is None for branch in self.method.branches())
+            reread = self.method.adds_branches or any(branch.frozen is None for branch in self.method.branches())
             images = Images(shards, samples, self.runtime, self.budget if reread else None)
             self.parts.append(_Part(images, first_label + np.array(chosen)[positions]))
 

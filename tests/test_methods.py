@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench.scenario import RandomBatch, model_at
+from data_shards.decode import decode
 from engine import Learner
 from engine.checkpoints import Checkpoints
 from engine.methods import METHODS
@@ -42,6 +43,14 @@ def test_learns(train, method):
     assert traces or method == "simplecil"
     for losses in traces:
         assert sum(losses[-4:]) < sum(losses[:4])
+
+
+@every_method
+def test_decodes_each_image_once(train, monkeypatch, method):
+    calls = []
+    monkeypatch.setattr("engine.data.decoded.decode", lambda data: calls.append(data) or decode(data))
+    train("--method", method, "--tasks", 3, "--epochs", 1)
+    assert len(calls) == 6 * (8 + 4)
 
 
 @every_variant

@@ -48,6 +48,7 @@ class Method(nn.Module):
     default_retention: ClassVar[tuple[str, ...] | None] = None  # None: the method has no old pass
     reads: ClassVar[tuple[str, ...]] = ()  # the grouped settings that it uses, such as "pearl" or "pectp.tokens"
     needs_adapters: ClassVar[bool] = False
+    adds_branches: ClassVar[bool] = False  # if later tasks do, the decoded test images are kept for them
 
     classifier: Classifier
 

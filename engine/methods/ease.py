@@ -16,6 +16,7 @@ from engine.settings import Settings
 
 class Ease(Method):
     needs_adapters = True
+    adds_branches = True
 
     def __init__(self, vit: FrozenViT, settings: Settings) -> None:
         super().__init__(vit, settings)
