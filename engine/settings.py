@@ -35,6 +35,8 @@ class PearlSettings:
     """Pool rows per task. Default: max(1, pool // tasks)."""
     positions: Literal["segmented", "continual"] = "segmented"
     """Encode each row's task number, or its place in the sequence."""
+    first_gradient: float = 0.01
+    """The share of its gradient that the encoder gets on the first task, where no memory holds the prefix back."""
     momentum: Literal["nka", "fixed"] = "nka"
     """Whether α follows the feedback or stays at its start."""
     alpha: float = 0.99
@@ -54,7 +56,7 @@ class PearlSettings:
 
     def __post_init__(self) -> None:
         require_range(self, "pearl.", 1, math.inf, "tokens", "depth", "pool", "slice_rows")
-        require_range(self, "pearl.", 0, 1, "alpha", "alpha_max", "gamma")
+        require_range(self, "pearl.", 0, 1, "first_gradient", "alpha", "alpha_max", "gamma")
         require_range(self, "pearl.", 0, self.alpha_max, "alpha_min")
         require_range(self, "pearl.", 0, math.inf, "gain")
 

@@ -66,6 +66,16 @@ def test_pearl(name, value, key):
     assert_changes(key, base, pearl=dataclasses.replace(RESPONSIVE, **{name: value}))
 
 
+def test_the_first_task_scales_the_encoders_gradient_alone():
+    whole, damped = (
+        assert_steps_match(dataclasses.replace(PEARL, pearl=PearlSettings(first_gradient=share)), 0, sizes=(3,))[0]
+        for share in (1.0, 0.25)
+    )
+    assert damped["loss"] == whole["loss"]
+    for name, gradient in whole["gradients"].items():
+        assert error(damped["gradients"][name], gradient * (0.25 if name.startswith("encoder.") else 1)) < 1e-5, name
+
+
 def test_pearl_sizes_reach_the_tensors():
     model, *_ = set_up(dataclasses.replace(PEARL, pearl=PearlSettings(tokens=2, depth=3, pool=60)), 2, "fp32", ())
     assert model.method.memory.shape == (3, 2, 2 * 64)

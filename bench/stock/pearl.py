@@ -46,6 +46,7 @@ class StockPearl(StockAdapter):
         with self.autocast():
             encoded = self.encode()
         if self.task == 0:
+            encoded.register_hook(lambda grad: self.settings.pearl.first_gradient * grad)
             feature, _ = self(images, self.by_block(encoded), dropout=True)
             return F.cross_entropy(self.scale * cos(feature, self.rows), labels)
         mixed = self.alpha * self.memory + (1 - self.alpha) * encoded

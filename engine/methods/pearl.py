@@ -88,7 +88,9 @@ class Pearl(FirstTaskAdapters):
 
     def loss(self, trunk: Sequence[Tensor], batch: Batch) -> tuple[Tensor, Tensor]:
         if self.task == 0:
-            return self.first_loss(trunk[0], batch, self.prefixes(self.encode()))
+            encoded = self.encode()
+            damped = torch.lerp(encoded.detach(), encoded, self.options.first_gradient)  # the same values
+            return self.first_loss(trunk[0], batch, self.prefixes(damped))
         mixed, growing = self.mixed(), self.vit.runtime.growing
         state = State(Stream.from_parts([Pair(part) for part in trunk]), self.fork)
         state = self.adapted.run(state, prefixes=self.prefixes(mixed, self.memory), drift=self.retention.needs_drift)
