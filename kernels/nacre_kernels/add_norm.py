@@ -106,8 +106,8 @@ def _add_norm_forward(
                 h = tl.load(prompts[half] + prompt * W + cols, mask, other=0.0)
         mean = tl.sum(tl.where(mask, h, 0.0)) / W
         h = tl.where(mask, h - mean, 0.0)
-        std = tl.sqrt_rn(tl.sum(h * h) / W + eps)
-        h *= tl.div_rn(1.0, std)
+        std = tl.sqrt(tl.sum(h * h) / W + eps)
+        h *= 1 / std
         rounded = h.to(normed[half].dtype.element_ty)
         tl.store(normed[half] + at, rounded, mask)
         if rest is not None:
