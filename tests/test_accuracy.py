@@ -18,14 +18,8 @@ def twenty_classes(real_data, tmp_path_factory):
 
 
 def run(shards, out, *flags):
-    main(
-        list(
-            map(
-                str,
-                ["--shards", shards, "--out", out, "--tasks", 4, "--preprocess", "pilot", "--device", "cpu", *flags],
-            )
-        )
-    )
+    fixed = ["--shards", shards, "--out", out, "--tasks", 4, "--preprocess", "pilot", "--device", "cpu"]
+    main([str(flag) for flag in (*fixed, *flags)])
     return read_results(out)
 
 

@@ -17,6 +17,7 @@ from engine.runtime.device import Runtime
 from engine.storage import SavedModel
 from tests.commands import read_results, run_module, write_photos
 from tests.launched.launchers import finish, torchrun
+from tests.models import assert_same_tensors
 
 STEP = "engine.runtime.step:Stepper.step"
 EVERY_STEP = ["--checkpoint-seconds", "0"]
@@ -51,9 +52,7 @@ def attempts(request, shards, small_flags, tmp_path_factory):
 
 
 def assert_same_run(one, other):
-    torch.testing.assert_close(
-        load_file(one / "model.safetensors"), load_file(other / "model.safetensors"), rtol=0, atol=0
-    )
+    assert_same_tensors(one, other)
     results = [read_results(run) for run in (one, other)]
     assert results[0]["matrix"] == results[1]["matrix"]
     assert [task["trace"] for task in results[0]["tasks"]] == [task["trace"] for task in results[1]["tasks"]]

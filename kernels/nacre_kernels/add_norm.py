@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nacre_kernels.dispatch import uses_triton
+from nacre_kernels.dispatch import contiguous, uses_triton
 from nacre_kernels.pair import Pair, attach, lift
 
 _LIFT = tl.constexpr(1024.0)  # keeps a rounding error out of fp16's subnormal range
@@ -192,7 +192,7 @@ def backward_op(
     grad_sum, grad_prompts = _backward_outputs(grad_out, grad_normed, grad_drift, normed, moments, replaced)
     batch, tokens, width = normed.shape
     _add_norm_backward[(batch * tokens,)](
-        grad_out.contiguous(), grad_normed.contiguous(), None if grad_drift is None else grad_drift.contiguous(),
+        *map(contiguous, (grad_out, grad_normed, grad_drift)),
         normed, moments, grad_sum, grad_prompts if replaced else None,
         N=tokens if replaced else 0, K=replaced, W=width, num_warps=_warps(width),
     )  # fmt: skip
