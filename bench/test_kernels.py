@@ -17,14 +17,15 @@ from engine.data.preprocess import Preprocess
 from nacre_kernels import crop
 from nacre_kernels.add_norm import add_in_block, end_block, start_stream
 from nacre_kernels.mlp import MlpWeights, mlp
-from nacre_kernels.opg import Pooling, opg_loss
+from nacre_kernels.opg import Drift, Pooling, opg_loss
 from nacre_kernels.pair import Pair
 from nacre_kernels.prefix_attention import prefix_attention
 
 pytestmark = pytest.mark.gpu
 
 Op = Callable[..., Sequence[Tensor]]
-WIDTH, HEADS = 768, 12
+WIDTH, HEADS, EPS = 768, 12, 1e-6
+STREAM = 48, 202, WIDTH  # PECTP's
 whole = functools.partial(torch.compile, fullgraph=True, dynamic=False)
 directions = pytest.mark.parametrize("backward", [False, True], ids=["forward", "forward+backward"], scope="module")
 
@@ -73,16 +74,6 @@ def test_prefix_attention(shape: tuple[int, int, int], backward: bool, contender
 
 
 @directions
-def test_opg(backward: bool, contender: str, measure: Measure) -> None:
-    compare(
-        "OPG loss, batch 48, 12 blocks", contender, measure,
-        lambda *drifts: [opg_loss(drifts, Pooling(1.0, 1.0)).sum()],
-        lambda *drifts: [stock.opg(drifts, {"opg-block": 1.0, "opg-dim": 1.0})],
-        [activations(48, 202, WIDTH) for _ in range(12)], backward,
-    )  # fmt: skip
-
-
-@directions
 def test_mlp(backward: bool, contender: str, measure: Measure) -> None:
     hidden = 4 * WIDTH
     weights = MlpWeights(
@@ -97,34 +88,68 @@ def test_mlp(backward: bool, contender: str, measure: Measure) -> None:
 
     compare(
         "MLP, batch 48", contender, measure, lambda x: [mlp(Pair(x), weights).new], plain,
-        [activations(48, 202, WIDTH)], backward, flops=(8 if backward else 4) * 48 * 202 * WIDTH * hidden,
+        [activations(*STREAM)], backward, flops=(8 if backward else 4) * 48 * 202 * WIDTH * hidden,
+    )  # fmt: skip
+
+
+def add_and_norm(branch: Tensor, values: Tensor, scale: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
+    values = values + branch
+    return F.layer_norm(values, [WIDTH], scale, shift, EPS).to(branch.dtype), values
+
+
+@directions
+@pytest.mark.parametrize("opg", [False, True], ids=["alone", "with OPG"], scope="module")
+def test_add_norm(opg: bool, backward: bool, contender: str, measure: Measure) -> None:
+    """A ViT's residual stream, with each LayerNorm's output standing in for the branch that reads it.
+
+    PECTP's default OPG terms are taken inside these kernels, and so are timed with them, over the two passes.
+    """
+    affine = torch.ones(WIDTH, device=DEVICE), torch.zeros(WIDTH, device=DEVICE)
+    old, weights = activations(*STREAM), Pooling(1.0, 1.0)
+
+    def ours(branch: Tensor, values: Tensor) -> list[Tensor]:
+        stream, added, drift = (
+            start_stream(values, None, EPS, branch.dtype),
+            Pair(branch, old if opg else None),
+            Drift(),
+        )
+        for _ in range(12):
+            middle = add_in_block(stream, added, EPS)
+            stream, sums = end_block(middle, middle.normed, None, EPS, opg, drift.carried(weights))
+            added, drift = stream.normed, drift.extended(weights, *sums) if opg else drift
+        return [added.new, opg_loss(drift, weights).sum()] if opg else [added.new]
+
+    def pool(news: list[Tensor], olds: list[Tensor]) -> Tensor:
+        return stock.opg([a - b for a, b in zip(news, olds, strict=True)], {"opg-block": 1.0, "opg-dim": 1.0})
+
+    def chain(link: Op, branch: Tensor, values: Tensor) -> tuple[Tensor, list[Tensor]]:
+        outputs = []
+        for _ in range(12):
+            branch, values = link(*link(branch, values, *affine), *affine)
+            outputs += [values] * opg
+        return branch, outputs
+
+    def plain(link: Op, pool: Callable[..., Tensor], branch: Tensor, values: Tensor) -> list[Tensor]:
+        normed, news = chain(link, branch, values)
+        if not opg:
+            return [normed]
+        return [normed, pool(news, chain(link, old.to(branch.dtype), values.detach())[1])]
+
+    compare(
+        f"24 {'paired adds and LayerNorms with OPG' if opg else 'adds and LayerNorms'}, batch 48", contender, measure,
+        ours, functools.partial(plain, add_and_norm, pool), [activations(*STREAM), activations(*STREAM).float()],
+        backward, compiled=functools.partial(plain, whole(add_and_norm), whole(pool)),  # products lie between the links
     )  # fmt: skip
 
 
 @directions
-def test_add_norm(backward: bool, contender: str, measure: Measure) -> None:
-    """A ViT's residual stream, with each LayerNorm's output standing in for the branch that reads it."""
-    scale, shift = torch.ones(WIDTH, device=DEVICE), torch.zeros(WIDTH, device=DEVICE)
-
-    def ours(branch: Tensor, values: Tensor) -> list[Tensor]:
-        stream, added = start_stream(values, None, 1e-6, branch.dtype), Pair(branch)
-        for _ in range(12):
-            middle = add_in_block(stream, added, 1e-6)
-            stream, _ = end_block(middle, middle.normed, None, 1e-6, False)
-            added = stream.normed
-        return [added.new]
-
-    def add_and_norm(branch: Tensor, values: Tensor) -> list[Tensor]:
-        values = values + branch
-        return [F.layer_norm(values, [WIDTH], scale, shift, 1e-6).to(branch.dtype), values]
-
-    def chain(link: Op, *state: Tensor) -> Sequence[Tensor]:
-        return functools.reduce(lambda state, _: link(*state), range(24), state)[:1]
-
+def test_opg(backward: bool, contender: str, measure: Measure) -> None:
+    """The terms that need each block's Δh."""
     compare(
-        "24 adds and LayerNorms, batch 48", contender, measure, ours, functools.partial(chain, add_and_norm),
-        [activations(48, 202, WIDTH), activations(48, 202, WIDTH).float()], backward,
-        compiled=functools.partial(chain, whole(add_and_norm)),  # in a ViT, products lie between the links
+        "OPG loss with patch and point terms, batch 48, 12 blocks", contender, measure,
+        lambda *parts: [opg_loss(Drift(parts), Pooling(1.0, 0.0, 1.0, 1.0)).sum()],
+        lambda *parts: [stock.opg(parts, {"opg-block": 1.0, "opg-patch": 1.0, "opg-point": 1.0})],
+        [activations(*STREAM) for _ in range(12)], backward,
     )  # fmt: skip
 
 

@@ -60,10 +60,13 @@ def launch_add_norm(dtype: torch.dtype) -> Iterator[str]:
     for width, (halves, prompted) in itertools.product((192, 768, 1024), [(1, False), (2, False), (2, True)]):
         rows, moments = [torch.empty(1, 202, width, dtype=dtype)] * halves, [torch.empty(1, 202, 2)] * halves
         prompts = [torch.empty(1, 5, width)] * halves * prompted
-        add_norm.forward_op([half.float() for half in rows], [], [], [], [], prompts, 1e-6, dtype, False, False)
-        add_norm.forward_op(rows, [], moments, [], rows, [], 1e-6, dtype, True, False)
-        add_norm.forward_op(rows, rows, moments, rows, rows, prompts, 1e-6, dtype, False, prompted)
-        add_norm.backward_op(rows[0], rows[0], rows[0] if prompted else None, rows[0], moments[0], 5 * prompted)
+        add_norm.forward_op([half.float() for half in rows], [], [], [], [], prompts, None, 1e-6, dtype, False, False)
+        add_norm.forward_op(rows, [], moments, [], rows, [], None, 1e-6, dtype, True, False)
+        for drift, pooled in [(False, None), (True, None), (True, rows[0])][: 1 if halves == 1 else 3]:
+            *_, total, sums = add_norm.forward_op(
+                rows, rows, moments, rows, rows, prompts, pooled, 1e-6, dtype, False, drift
+            )
+            add_norm.backward_op([rows[0], rows[0], *[total, sums] * drift], rows[0], moments[0], 5 * prompted)
         yield f"width {width}, {halves} halves, prompts: {prompted}"
 
 
@@ -79,11 +82,11 @@ def launch_mlp(dtype: torch.dtype) -> Iterator[str]:
 
 
 def launch_opg(dtype: torch.dtype) -> Iterator[str]:
-    for blocks, width, extra in [(2, 768, 0.0), (12, 768, 0.0), (12, 192, 1.0), (24, 1024, 1.0)]:
-        drifts, weights = [torch.empty(1, 202, width, dtype=dtype)] * blocks, [1.0, 1.0, extra, extra]
-        loss, *sums = opg.forward_op(drifts, weights)
-        opg.backward_op(loss, drifts if extra else [], *sums, weights, dtype)
-        yield f"{blocks} blocks, width {width}, patch and point: {bool(extra)}"
+    for count, width, extra in [(1, 768, 0.0), (2, 768, 1.0), (12, 192, 1.0), (12, 768, 1.0), (24, 1024, 1.0)]:
+        parts, weights = [torch.empty(1, 202, width, dtype=dtype)] * count, [1.0, extra, extra]
+        loss, *sums = opg.forward_op(parts, *weights)
+        opg.backward_op(loss.sum(1), parts if extra else [], *sums, count, weights)
+        yield f"{count} parts, width {width}, patch and point: {bool(extra)}"
 
 
 def launch_crop(dtype: torch.dtype) -> Iterator[str]:

@@ -84,8 +84,9 @@ class TestInterpreted:
     def test_baselines(self, name):
         assert_steps_match(*case(name, dataclasses.replace(SMALL, image_size=32)), sizes=(2,))
 
-    def test_fp16(self):
-        assert_no_worse_than_autocast("pearl", SMALL, "fp16", (2, 2, 1))
+    @pytest.mark.parametrize("name", ["pearl", "pectp-defaults"])
+    def test_fp16(self, name):
+        assert_no_worse_than_autocast(name, SMALL, "fp16", (2, 2, 1))
 
 
 @pytest.mark.gpu

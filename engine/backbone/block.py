@@ -1,5 +1,6 @@
 """One transformer block of the paired pass."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -57,8 +58,9 @@ def run_block(
     next_prompts: Pair | None,
     queries: int | None,
     drift: bool,
-) -> tuple[Stream, Tensor | None]:
-    """Takes the residual stream to the next block's, and h_new - h_old if `drift`.
+    pooled: Tensor | None,
+) -> tuple[Stream, Sequence[Tensor]]:
+    """Takes the residual stream to the next block's. With `drift` it also gives OPG's sums, as `end_block` does.
 
     With `queries`, only that many leading tokens are computed. The two passes part at the first input with an old half.
     """
@@ -70,4 +72,4 @@ def run_block(
     branch = mlp(middle.normed, weights.mlp, middle.moments)
     if adapter is not None:
         branch = lift(lambda branch, values: branch + adapter(values, keys, branch.dtype), branch, middle.values())
-    return end_block(middle, branch, next_prompts, weights.eps, drift)
+    return end_block(middle, branch, next_prompts, weights.eps, drift, pooled)

@@ -14,6 +14,7 @@ from engine.backbone.load import Pretrained
 from engine.runtime.device import Runtime
 from nacre_kernels.add_norm import Stream, start_stream
 from nacre_kernels.mlp import ALIGNMENT
+from nacre_kernels.opg import Drift, Pooling
 from nacre_kernels.pair import Pair, needs_grad
 
 
@@ -22,7 +23,7 @@ class State(NamedTuple):
 
     packed: Stream
     depth: int = 0
-    drifts: tuple[Tensor, ...] = ()  # h_new - h_old of each paired block so far, if asked for
+    drift: Drift = Drift()  # if asked for
 
     @property
     def stream(self) -> Pair:
@@ -93,7 +94,7 @@ class FrozenViT:
         prefixes: Mapping[int, Pair] | None = None,
         prompts: Sequence[Pair] = (),
         keys: Tensor | None = None,
-        drift: bool = False,
+        pooling: Pooling = Pooling(),
         outputs: int | None = 1,
     ) -> State:
         """Runs the blocks from `state.depth` up to `stop`, by default to the end.
@@ -101,25 +102,25 @@ class FrozenViT:
         prefixes  by block: extra keys and values [1 or batch, length, 2 * width]
         prompts   by block: what replaces the spare tokens at its input (`enter` takes block 0's)
         keys      one integer per image, which turns the adapters' dropout on
-        drift     collect h_new - h_old for OPG
-        outputs   how many leading tokens of the last block are read; None, or `drift`, computes all
+        pooling   the OPG terms for which to collect h_new - h_old
+        outputs   how many leading tokens of the last block are read; None, or any OPG term, computes all
         """
-        stream, start, drifts = state
+        (stream, start, drift), opg = state, any(pooling)
         stop = self.depth if stop is None else stop
         for n in range(start, stop):
             prefix = prefixes.get(n) if prefixes else None
             weights, adapter = self.blocks[n], self.adapters[n] if self.adapters else None
             if self.merged and not needs_grad(stream.rest.new, None if prefix is None else prefix.new):
                 weights, adapter = self.merged[n], None
-            stream, delta = self._block(
+            stream, sums = self._block(
                 stream, weights, prefix, adapter,
                 None if keys is None or adapter is None else keys * self.depth + n,
                 prompts[n + 1] if n + 1 < len(prompts) else None,
-                outputs if n == self.depth - 1 and not drift else None,
-                drift,
+                outputs if n == self.depth - 1 and not opg else None,
+                opg, drift.carried(pooling),
             )  # fmt: skip
-            drifts += () if delta is None else (delta,)
-        return State(stream, stop, drifts)
+            drift = drift.extended(pooling, *sums) if sums else drift
+        return State(stream, stop, drift)
 
     def final_norm(self, tokens: Tensor) -> Tensor:
         return F.layer_norm(tokens, (self.width,), self.norm[0], self.norm[1], self.eps)

@@ -17,6 +17,7 @@ from engine.methods.retention import Retention, kl_divergence
 from engine.methods.schedule import ADAPTATION, Schedule
 from engine.settings import Settings
 from nacre_kernels.add_norm import Stream
+from nacre_kernels.opg import Drift
 from nacre_kernels.pair import Pair
 
 LATER_TASKS = Schedule(epochs=10, batch_size=32, lr=0.01, weight_decay=0.005)
@@ -93,21 +94,20 @@ class Pearl(FirstTaskAdapters):
             return self.first_loss(trunk[0], batch, self.prefixes(damped))
         mixed, growing = self.mixed(), self.vit.runtime.growing
         state = State(Stream.from_parts([Pair(part) for part in trunk]), self.fork)
-        state = self.adapted.run(state, prefixes=self.prefixes(mixed, self.memory), drift=self.retention.needs_drift)
+        state = self.adapted.run(state, prefixes=self.prefixes(mixed, self.memory), pooling=self.retention.pooling)
         new, old = self.vit.feature(state)
         assert old is not None
-        return self._judge(new, old, growing(self.head.rows), growing(self.classifier.rows), mixed, state.drifts, batch)
+        return self._judge(new, old, growing(self.head.rows), growing(self.classifier.rows), mixed, state.drift, batch)
 
     def judge(
-        self, new: Tensor, old: Tensor, rows: Tensor, earlier: Tensor, mixed: Tensor, drifts: Sequence[Tensor],
-        batch: Batch,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        self, new: Tensor, old: Tensor, rows: Tensor, earlier: Tensor, mixed: Tensor, drift: Drift, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
         """From the two features to the loss and the divergence of Eq. 10."""
         h_new, h_old = project(new, self.classifier.projection), project(old, self.classifier.projection)
         loss = cross_entropy(self.head.scale * cosine(h_new, rows), batch.labels, batch.weights)
         logits = self.head.scale * cosine(h_new, earlier), self.head.scale * cosine(h_old, earlier)
         divergence = self.options.gain * (batch.weights * DIVERGENCES[self.options.divergence](*logits)).sum()
-        return loss + self.retention(mixed - self.memory, drifts, logits, batch.weights), divergence.detach()
+        return loss + self.retention(mixed - self.memory, drift, logits, batch.weights), divergence.detach()
 
     def feed_back(self, signal: Tensor) -> None:
         """The more the old classes' logits moved, the more of the memory is kept. Eq. 11."""

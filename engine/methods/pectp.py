@@ -12,6 +12,7 @@ from engine.methods.base import Batch, Branch, Method
 from engine.methods.retention import Retention
 from engine.methods.schedule import ADAPTATION, Schedule
 from engine.settings import Settings
+from nacre_kernels.opg import Drift, Pooling
 from nacre_kernels.pair import Pair
 
 
@@ -54,19 +55,19 @@ class Pectp(Method):
     def trunk(self, images: Tensor) -> Sequence[Tensor]:
         return (self.vit.embed(images, spare=self.options.tokens),)
 
-    def prompted(self, stream: Tensor, paired: bool = False) -> tuple[Pair, Sequence[Tensor]]:
-        """The feature under the prompts; if `paired`, also under the old ones, and each block's Δh if OPG reads it."""
+    def prompted(self, stream: Tensor, paired: bool = False) -> tuple[Pair, Drift]:
+        """The feature under the prompts; if `paired`, also under the old ones, and what OPG reads."""
         halves = zip(self.prompts.split(1), self.old_prompts.split(1), strict=True)
         prompts = [Pair(new, old if paired else None) for new, old in halves]
-        drift = paired and self.retention.needs_drift
-        state = self.vit.run(self.vit.enter(stream, prompts[0]), prompts=prompts, drift=drift)
-        return self.vit.feature(state), state.drifts
+        pooling = self.retention.pooling if paired else Pooling()
+        state = self.vit.run(self.vit.enter(stream, prompts[0]), prompts=prompts, pooling=pooling)
+        return self.vit.feature(state), state.drift
 
     def loss(self, trunk: Sequence[Tensor], batch: Batch) -> tuple[Tensor, Tensor]:
         later, growing = self.task > 0, self.vit.runtime.growing
-        (new, old), drifts = self.prompted(trunk[0], later and (self.retention.needs_drift or self.retention.logit > 0))
+        (new, old), drift = self.prompted(trunk[0], later and (self.retention.needs_drift or self.retention.logit > 0))
         loss = self._judge(
-            new, old, growing(self.head.rows), growing(self.earlier_rows) if later else None, drifts, batch
+            new, old, growing(self.head.rows), growing(self.earlier_rows) if later else None, drift, batch
         )
         return loss, loss.new_zeros(())
 
@@ -76,7 +77,7 @@ class Pectp(Method):
         old: Tensor | None,
         rows: Tensor,
         earlier: Tensor | None,
-        drifts: Sequence[Tensor],
+        drift: Drift,
         batch: Batch,
     ) -> Tensor:
         loss = cross_entropy(self.head.scale * cosine(new, rows), batch.labels, batch.weights)
@@ -85,7 +86,7 @@ class Pectp(Method):
         logits = (
             None if old is None else (self.head.scale * cosine(new, earlier), self.head.scale * cosine(old, earlier))
         )
-        return loss + self.retention(self.prompts - self.old_prompts, drifts, logits, batch.weights)
+        return loss + self.retention(self.prompts - self.old_prompts, drift, logits, batch.weights)
 
     def gauges(self, signal: Tensor) -> dict[str, Tensor]:
         return {"prompt_std": self.prompts.std()}

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine.settings import LossSettings
-from nacre_kernels.opg import Pooling, opg_loss
+from nacre_kernels.opg import Drift, Pooling, opg_loss
 
 TEMPERATURE = 2.0
 
@@ -25,15 +25,13 @@ class Retention:
         self.pooling = Pooling(*(weight(f"opg-{term}") / weights.opg_divisor for term in Pooling._fields))
         self.needs_drift = any(self.pooling)
 
-    def __call__(
-        self, change: Tensor, drifts: Sequence[Tensor], logits: tuple[Tensor, Tensor] | None, weights: Tensor
-    ) -> Tensor:
-        """`change` is new minus old prompts, `drifts` each block's Δh, `logits` (new, old) of earlier classes."""
+    def __call__(self, change: Tensor, drift: Drift, logits: tuple[Tensor, Tensor] | None, weights: Tensor) -> Tensor:
+        """`change` is new minus old prompts, and `logits` are (new, old) of the earlier classes."""
         loss = weights.new_zeros(weights.shape)
         if self.ipg:
             loss = loss + self.ipg * change.square().mean()
         if self.needs_drift:
-            loss = loss + opg_loss(drifts, self.pooling) / len(drifts)
+            loss = loss + opg_loss(drift, self.pooling) / len(drift.rows)
         if self.logit and logits is not None:
             loss = loss + self.logit * kl_divergence(logits[0] / TEMPERATURE, logits[1].detach() / TEMPERATURE)
         return (weights * loss).sum()

@@ -1,7 +1,7 @@
 """What lies between two branches of a transformer, in one pass over memory.
 
 h        = stream + branch            [batch, tokens, width], summed in fp32
-drift    = h_new - h_old              what OPG pools; only if asked for
+drift    = pooled + (h_new - h_old)   only if asked for: OPG's running sum, and this difference's sum over the width
 stream'  = h, its last rows replaced by `prompts` [1, count, width], if there are any
 normed   = LayerNorm(stream')         no scale or shift: those are folded into the next layer's weights
 
@@ -64,26 +64,32 @@ class Stream(NamedTuple):
 
 
 def reference(
-    stream: Pair, branch: Pair | None, prompts: Pair | None, eps: float, dtype: torch.dtype, drift: bool
-) -> tuple[Stream, Tensor | None]:
+    stream: Pair, branch: Pair | None, prompts: Pair | None, eps: float, dtype: torch.dtype,
+    drift: bool = False, pooled: Tensor | None = None,
+) -> tuple[Stream, Sequence[Tensor]]:  # fmt: skip
     def replace(h: Tensor, rows: Tensor) -> Tensor:
         return torch.cat([h[:, : h.shape[1] - rows.shape[1]], rows.expand(h.shape[0], -1, -1)], dim=1)
 
     h = stream if branch is None else lift(torch.add, stream, branch)
     out = h if prompts is None else lift(replace, h, prompts)
     normed = out.map(lambda half: F.layer_norm(half, half.shape[-1:], eps=eps).to(dtype))
-    return Stream(normed, out), (h.new - h.old).to(dtype) if drift and h.old is not None else None
+    if not drift or h.old is None:
+        return Stream(normed, out), ()
+    change = h.new - h.old
+    return Stream(normed, out), ((change if pooled is None else pooled + change).to(dtype), change.sum(2))
 
 
 @triton.jit
 def _add_norm_forward(
-    source, source_rest, source_moments, pending, branch, prompts, normed, rest, moments, drift, eps,
+    source, source_rest, source_moments, pending, branch, prompts, pooled, normed, rest, moments, drift, row_sums, eps,
     N: tl.constexpr, K: tl.constexpr, W: tl.constexpr,
 ):  # fmt: skip
-    """One program takes the same row of both halves. All but `drift` have a pointer for each half, or are None."""
+    """One program takes the same row of both halves. All but OPG's have a pointer for each half, or are None."""
     row = tl.program_id(0).to(tl.int64)
     cols = tl.arange(0, triton.next_power_of_2(W))
     at, mask = row * W + cols, cols < W
+    if pooled is not None:
+        earlier = tl.load(pooled + at, mask, other=0.0)
     sums = ()
     for half in tl.static_range(len(source)):
         h = tl.load(source[half] + at, mask, other=0.0).to(tl.float32)
@@ -97,7 +103,9 @@ def _add_norm_forward(
             h += tl.load(branch[half] + at, mask, other=0.0).to(tl.float32)
         sums += (h,)
     if drift is not None:
-        tl.store(drift + at, sums[0] - sums[1], mask)
+        change = tl.where(mask, sums[0] - sums[1], 0.0)
+        tl.store(row_sums + row, tl.sum(change))
+        tl.store(drift + at, change if pooled is None else earlier + change, mask)
     for half in tl.static_range(len(source)):
         h = sums[half]
         if K > 0:
@@ -118,7 +126,7 @@ def _add_norm_forward(
 
 @triton.jit
 def _add_norm_backward(
-    grad_out, grad_normed, grad_drift, normed, moments, grad_sum, grad_prompts,
+    grad_normed, grad_out, grad_drift, grad_rows, normed, moments, grad_sum, grad_prompts,
     N: tl.constexpr, K: tl.constexpr, W: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
@@ -126,7 +134,7 @@ def _add_norm_backward(
     at, mask = row * W + cols, cols < W
     total = tl.load(grad_out + at, mask, other=0.0).to(tl.float32)
     if grad_drift is not None:
-        pooled = tl.load(grad_drift + at, mask, other=0.0)
+        pooled, by_row = tl.load(grad_drift + at, mask, other=0.0), tl.load(grad_rows + row)
     grad = tl.load(grad_normed + at, mask, other=0.0).to(tl.float32)
     h = tl.load(normed + at, mask, other=0.0).to(tl.float32)
     total += (grad - (tl.sum(grad) + h * tl.sum(grad * h)) / W) * (1 / tl.load(moments + 2 * row + 1))
@@ -136,7 +144,7 @@ def _add_norm_backward(
             tl.store(grad_prompts + (row // N * K + prompt) * W + cols, total, mask)
             total = tl.zeros_like(total)
     if grad_drift is not None:
-        total += pooled.to(tl.float32)
+        total += pooled.to(tl.float32) + by_row
     tl.store(grad_sum + at, total, mask)
 
 
@@ -149,51 +157,47 @@ def _warps(width: int) -> int:
 
 def _forward_outputs(
     source: Halves, source_rest: Halves, source_moments: Halves, pending: Halves, branch: Halves, prompts: Halves,
-    eps: float, dtype: torch.dtype, defer: bool, drift: bool,
-) -> tuple[Halves, Halves, Halves, Tensor]:  # fmt: skip
+    pooled: Tensor | None, eps: float, dtype: torch.dtype, defer: bool, drift: bool,
+) -> tuple[Halves, Halves, Halves, Tensor, Tensor]:  # fmt: skip
     batch, tokens, width = source[0].shape
     return (
         [half.new_empty(batch, tokens, width, dtype=dtype) for half in source],
         [half.new_empty(0 if defer else batch, tokens, width, dtype=dtype) for half in source],
         [half.new_empty(batch, tokens, 2, dtype=torch.float32) for half in source],
         source[0].new_empty(batch if drift else 0, tokens, width, dtype=dtype),
+        source[0].new_empty(batch if drift else 0, tokens, dtype=torch.float32),
     )
 
 
 @torch.library.custom_op("nacre::add_norm", mutates_args=())
 def forward_op(
     source: Halves, source_rest: Halves, source_moments: Halves, pending: Halves, branch: Halves, prompts: Halves,
-    eps: float, dtype: torch.dtype, defer: bool, drift: bool,
-) -> tuple[Halves, Halves, Halves, Tensor]:  # fmt: skip
-    """Returns normed, its rounding error, the moments and the drift; those not asked for are empty."""
+    pooled: Tensor | None, eps: float, dtype: torch.dtype, defer: bool, drift: bool,
+) -> tuple[Halves, Halves, Halves, Tensor, Tensor]:  # fmt: skip
+    """Returns normed, its rounding error, the moments and OPG's two sums; those not asked for are empty."""
     inputs = source, source_rest, source_moments, pending, branch, prompts
-    normed, rest, moments, delta = _forward_outputs(*inputs, eps, dtype, defer, drift)
+    normed, rest, moments, total, row_sums = _forward_outputs(*inputs, pooled, eps, dtype, defer, drift)
     batch, tokens, width = source[0].shape
     replaced = prompts[0].shape[1] if prompts else 0
     _add_norm_forward[(batch * tokens,)](
-        *(tuple(half.contiguous() for half in halves) or None for halves in inputs),
-        tuple(normed), None if defer else tuple(rest), tuple(moments), delta if drift else None, eps,
-        N=tokens if replaced else 0, K=replaced, W=width, num_warps=_warps(width),
+        *(tuple(half.contiguous() for half in halves) or None for halves in inputs), contiguous(pooled),
+        tuple(normed), None if defer else tuple(rest), tuple(moments), *((total, row_sums) if drift else (None, None)),
+        eps, N=tokens if replaced else 0, K=replaced, W=width, num_warps=_warps(width),
     )  # fmt: skip
-    return normed, rest, moments, delta
+    return normed, rest, moments, total, row_sums
 
 
-def _backward_outputs(
-    grad_out: Tensor, grad_normed: Tensor, grad_drift: Tensor | None, normed: Tensor, moments: Tensor, replaced: int
-) -> tuple[Tensor, Tensor]:
+def _backward_outputs(grads: list[Tensor], normed: Tensor, moments: Tensor, replaced: int) -> tuple[Tensor, Tensor]:
     return torch.empty_like(normed), moments.new_empty(normed.shape[0], replaced, normed.shape[2])
 
 
 @torch.library.custom_op("nacre::add_norm_backward", mutates_args=())
-def backward_op(
-    grad_out: Tensor, grad_normed: Tensor, grad_drift: Tensor | None, normed: Tensor, moments: Tensor, replaced: int
-) -> tuple[Tensor, Tensor]:
-    """Returns the gradient of the sum and, for each image, of the prompts."""
-    grad_sum, grad_prompts = _backward_outputs(grad_out, grad_normed, grad_drift, normed, moments, replaced)
+def backward_op(grads: list[Tensor], normed: Tensor, moments: Tensor, replaced: int) -> tuple[Tensor, Tensor]:
+    """From the gradients of normed, the stream and any of OPG's sums to those of h and of each image's prompts."""
+    grad_sum, grad_prompts = _backward_outputs(grads, normed, moments, replaced)
     batch, tokens, width = normed.shape
     _add_norm_backward[(batch * tokens,)](
-        *map(contiguous, (grad_out, grad_normed, grad_drift)),
-        normed, moments, grad_sum, grad_prompts if replaced else None,
+        *map(contiguous, [*grads, None, None][:4]), normed, moments, grad_sum, grad_prompts if replaced else None,
         N=tokens if replaced else 0, K=replaced, W=width, num_warps=_warps(width),
     )  # fmt: skip
     return grad_sum, grad_prompts
@@ -204,48 +208,49 @@ backward_op.register_fake(_backward_outputs)
 
 
 def _run(
-    sources: Sequence[Pair | None], carrier: Pair, branch: Pair | None, prompts: Pair | None,
-    eps: float, dtype: torch.dtype, defer: bool, drift: bool,
-) -> tuple[Stream, Tensor | None]:  # fmt: skip
+    sources: Sequence[Pair | None], carrier: Pair, branch: Pair | None, prompts: Pair | None, eps: float,
+    dtype: torch.dtype, defer: bool = False, drift: bool = False, pooled: Tensor | None = None,
+) -> tuple[Stream, Sequence[Tensor]]:  # fmt: skip
     pairs = (*sources, branch, prompts)
     paired = any(pair is not None and pair.old is not None for pair in pairs)
     drift, added, replaced = drift and paired, branch is not None, 0 if prompts is None else prompts.new.shape[1]
-    halves = [[] if pair is None else pair.halves(paired) for pair in pairs]
-    normed, rest, moments, delta = forward_op(*halves, eps, dtype, defer, drift)
+    halves, carried = [[] if pair is None else pair.halves(paired) for pair in pairs], pooled is not None
+    normed, rest, moments, *sums = forward_op(
+        *halves, None if pooled is None else pooled.detach(), eps, dtype, defer, drift
+    )
     rest = halves[-2] if defer else rest
 
-    def rule(
-        normed: Tensor, moments: Tensor, grad_normed: Tensor, grad_out: Tensor, grad_drift: Tensor | None = None
-    ) -> list[Tensor | None]:
-        grad, shares = backward_op(grad_out, grad_normed, grad_drift, normed, moments, replaced)
-        return [grad, grad if added else None, shares.sum(0, keepdim=True) if replaced else None]
+    def rule(normed: Tensor, moments: Tensor, *grads: Tensor) -> list[Tensor | None]:
+        grad, shares = backward_op(list(grads), normed, moments, replaced)
+        to_prompts = shares.sum(0, keepdim=True) if replaced else None
+        return [grad, grad if added else None, to_prompts, grads[2] if carried else None]
 
-    inputs = [None if pair is None else pair.new for pair in (carrier, branch, prompts)]
-    new = attach([normed[0], rest[0], *([delta] if drift else [])], inputs, [normed[0], moments[0]], rule)
-    return Stream(Pair(new[0], *normed[1:]), Pair(new[1], *rest[1:]), Pair(*moments)), new[2] if drift else None
+    inputs = [*(None if pair is None else pair.new for pair in (carrier, branch, prompts)), pooled]
+    new = attach([normed[0], rest[0], *(sums if drift else [])], inputs, [normed[0], moments[0]], rule)
+    return Stream(Pair(new[0], *normed[1:]), Pair(new[1], *rest[1:]), Pair(*moments)), new[2:]
 
 
 def start_stream(values: Tensor, prompts: Pair | None, eps: float, dtype: torch.dtype) -> Stream:
     if not uses_triton(values):
-        return reference(Pair(values), None, prompts, eps, dtype, False)[0]
-    return _run([Pair(values), None, None, None], Pair(values), None, prompts, eps, dtype, False, False)[0]
+        return reference(Pair(values), None, prompts, eps, dtype)[0]
+    return _run([Pair(values), None, None, None], Pair(values), None, prompts, eps, dtype)[0]
 
 
 def add_in_block(stream: Stream, branch: Pair, eps: float) -> Stream:
     """A block's first sum. It is only normalised here, so `stream.normed` is precise enough to start from."""
     dtype = branch.new.dtype
     if stream.moments is None:
-        return reference(stream.rest, branch, None, eps, dtype, False)[0]
-    middle, _ = _run([stream.normed, None, stream.moments, None], stream.rest, branch, None, eps, dtype, True, False)
+        return reference(stream.rest, branch, None, eps, dtype)[0]
+    middle, _ = _run([stream.normed, None, stream.moments, None], stream.rest, branch, None, eps, dtype, defer=True)
     return Stream(middle.normed, middle.rest, middle.moments, stream)
 
 
 def end_block(
-    middle: Stream, branch: Pair, prompts: Pair | None, eps: float, drift: bool
-) -> tuple[Stream, Tensor | None]:
-    """A block's second sum, which takes the first again at full precision."""
+    middle: Stream, branch: Pair, prompts: Pair | None, eps: float, drift: bool = False, pooled: Tensor | None = None
+) -> tuple[Stream, Sequence[Tensor]]:
+    """A block's second sum, which takes the first again at full precision. OPG's sums need `drift` and two halves."""
     dtype, before = branch.new.dtype, middle.before
     if before is None:
-        return reference(middle.rest, branch, prompts, eps, dtype, drift)
+        return reference(middle.rest, branch, prompts, eps, dtype, drift, pooled)
     sources = [before.normed, before.rest, before.moments, middle.rest]
-    return _run(sources, middle.rest, branch, prompts, eps, dtype, False, drift)
+    return _run(sources, middle.rest, branch, prompts, eps, dtype, False, drift, pooled)

@@ -1,14 +1,13 @@
-"""PECTP's output prompt granularity (OPG) loss, read straight from each block's drift with nothing stacked.
+"""PECTP's output prompt granularity (OPG) loss on Δh_n = h_new - h_old, [batch, tokens, width] for each block n.
 
-    drifts  one Δh_n = h_new - h_old per block, each [batch, tokens, width]
-    result  [batch], fp32:  block·‖Σ_n Δh‖² + dim·‖Σ_width Δh‖² + patch·‖Σ_token Δh‖² + point·‖Δh‖²
+    result  [batch], fp32:  block·‖S‖² + dim·Σ‖r_n‖² + patch·Σ‖c_n‖² + point·Σ‖Δh_n‖²
 
-The gradient at block n is 2·(block·S + dim·r_n + patch·c_n + point·Δh_n), where S, r_n and c_n are those three sums.
-They are all that the backward pass keeps, unless the point-wise term is on.
+where S = Σ_n Δh, r_n = Σ_width Δh and c_n = Σ_token Δh. Nothing is stacked: `add_norm` takes S and r_n as it ends each
+block, and adds their gradients as it goes back. Only the patch-wise and point-wise terms need each Δh_n kept apart.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -16,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nacre_kernels.dispatch import uses_triton
+from nacre_kernels.pair import attach
 
 
 class Pooling(NamedTuple):
@@ -27,140 +27,134 @@ class Pooling(NamedTuple):
     point: float = 0.0
 
 
-def reference(drifts: Sequence[Tensor], weights: Pooling) -> Tensor:
-    def energy(x: Tensor) -> Tensor:
-        return x.square().flatten(1).sum(1)
+class Drift(NamedTuple):
+    """What OPG needs of the paired blocks so far."""
 
-    drifts = [drift.float() for drift in drifts]
-    loss = drifts[0].new_zeros(drifts[0].shape[0])
-    if weights.block:
-        loss = loss + weights.block * energy(sum(drifts[1:], drifts[0]))
-    for drift in drifts:
-        if weights.dim:
-            loss = loss + weights.dim * energy(drift.sum(2))
-        if weights.patch:
-            loss = loss + weights.patch * energy(drift.sum(1))
-        if weights.point:
-            loss = loss + weights.point * energy(drift)
+    parts: tuple[Tensor, ...] = ()  # they add up to S: one running sum, or each Δh_n
+    rows: tuple[Tensor, ...] = ()  # each r_n
+
+    def carried(self, weights: Pooling) -> Tensor | None:
+        """What the next block may add its Δh to."""
+        return self.parts[-1] if self.parts and not (weights.patch or weights.point) else None
+
+    def extended(self, weights: Pooling, part: Tensor, row_sums: Tensor) -> "Drift":
+        """With one more block, whose `part` includes what was `carried`."""
+        return Drift((*(self.parts if self.carried(weights) is None else ()), part), (*self.rows, row_sums))
+
+
+def _sum(tensors: Sequence[Tensor]) -> Tensor:
+    return sum(tensors[1:], tensors[0])
+
+
+def _energy(x: Tensor) -> Tensor:
+    return x.square().flatten(1).sum(1)
+
+
+def reference(parts: Sequence[Tensor], block: float, patch: float, point: float) -> Tensor:
+    parts = [part.float() for part in parts]
+    loss = block * _energy(_sum(parts))
+    for part in parts:
+        if patch:
+            loss = loss + patch * _energy(part.sum(1))
+        if point:
+            loss = loss + point * _energy(part)
     return loss
 
 
 @triton.jit
 def _place(N: tl.constexpr, W: tl.constexpr):
-    """One program takes one token of one image, in every block."""
+    """One program takes one token of one image, in every part."""
     row = tl.program_id(0).to(tl.int64)
     cols = tl.arange(0, triton.next_power_of_2(W))
     return row, cols, row * W + cols, cols < W
 
 
 @triton.jit
-def _opg_forward(
-    drifts, columns, loss, block_sum, row_sums, block, dim, patch, point, N: tl.constexpr, W: tl.constexpr
-):  # fmt: skip
+def _opg_forward(parts, columns, loss, block_sum, block, patch, point, N: tl.constexpr, W: tl.constexpr):
     row, cols, at, mask = _place(N, W)
     total = tl.zeros(cols.shape, tl.float32)
     terms = tl.zeros(cols.shape, tl.float32)
-    by_row = 0.0
-    loaded = ()
-    for n in tl.static_range(len(drifts)):
-        loaded += (tl.load(drifts[n] + at, mask, other=0.0),)
-    for n in tl.static_range(len(drifts)):
-        drift = loaded[n].to(tl.float32)
-        total += drift
-        terms += point * drift * drift
+    for n in tl.static_range(len(parts)):
+        part = tl.load(parts[n] + at, mask, other=0.0).to(tl.float32)
+        total += part
+        terms += point * part * part
         if columns is not None:  # ‖c‖² = Σ_token c·Δh
-            terms += patch * drift * tl.load(columns + (row // N * len(drifts) + n) * W + cols, mask, other=0.0)
-        row_sum = tl.sum(drift)
-        by_row += row_sum * row_sum
-        tl.store(row_sums + row * len(drifts) + n, row_sum)
+            terms += patch * part * tl.load(columns + (row // N * len(parts) + n) * W + cols, mask, other=0.0)
     tl.store(block_sum + at, total, mask)
-    tl.store(loss + row, tl.sum(terms + block * total * total) + dim * by_row)
+    tl.store(loss + row, tl.sum(terms + block * total * total))
 
 
 @triton.jit
-def _opg_backward(
-    grad_loss, drifts, columns, block_sum, row_sums, grads, block, dim, patch, point, N: tl.constexpr, W: tl.constexpr
-):  # fmt: skip
+def _opg_backward(grad_loss, parts, columns, block_sum, grads, block, patch, point, N: tl.constexpr, W: tl.constexpr):
     row, cols, at, mask = _place(N, W)
     scale = 2 * tl.load(grad_loss + row // N)
-    shared = block * tl.load(block_sum + at, mask)
+    shared = block * tl.load(block_sum + at, mask).to(tl.float32)
     for n in tl.static_range(len(grads)):
-        grad = shared + dim * tl.load(row_sums + row * len(grads) + n)
+        grad = shared
         if columns is not None:
             grad += patch * tl.load(columns + (row // N * len(grads) + n) * W + cols, mask)
-        if drifts is not None:
-            grad += point * tl.load(drifts[n] + at, mask).to(tl.float32)
+        if parts is not None:
+            grad += point * tl.load(parts[n] + at, mask).to(tl.float32)
         tl.store(grads[n] + at, scale * grad, mask)
 
 
-def _forward_outputs(drifts: list[Tensor], weights: list[float]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    batch, tokens, width = drifts[0].shape
-    loss = drifts[0].new_empty(batch, tokens, dtype=torch.float32)
-    columns = loss.new_empty(batch, len(drifts) if Pooling(*weights).patch else 0, width)
-    return loss, loss.new_empty(batch, tokens, width), loss.new_empty(batch, tokens, len(drifts)), columns
+def _forward_outputs(parts: list[Tensor], block: float, patch: float, point: float) -> tuple[Tensor, Tensor, Tensor]:
+    batch, tokens, width = parts[0].shape
+    loss = parts[0].new_empty(batch, tokens, dtype=torch.float32)
+    return loss, parts[0].new_empty(batch, tokens, width), loss.new_empty(batch, len(parts) if patch else 0, width)
 
 
 @torch.library.custom_op("nacre::opg", mutates_args=())
-def forward_op(drifts: list[Tensor], weights: list[float]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns each image's loss, and the sums S, r and c (empty unless the patch-wise term is on)."""
-    loss, block_sum, row_sums, columns = _forward_outputs(drifts, weights)
+def forward_op(parts: list[Tensor], block: float, patch: float, point: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns each token's loss, S, and c (empty unless the patch-wise term is on)."""
+    loss, block_sum, columns = _forward_outputs(parts, block, patch, point)
     batch, tokens, width = block_sum.shape
     for n in range(columns.shape[1]):
-        columns[:, n] = drifts[n].sum(1, dtype=torch.float32)
-    held = len(drifts) * triton.next_power_of_2(width) * drifts[0].element_size()  # bytes in one program's registers
+        columns[:, n] = parts[n].sum(1, dtype=torch.float32)
+    held = len(parts) * triton.next_power_of_2(width) * parts[0].element_size()  # bytes in one program's registers
     warps = min(16, max(2, triton.next_power_of_2(held // 12288)))
     _opg_forward[(batch * tokens,)](
-        tuple(drift.contiguous() for drift in drifts), columns if columns.numel() else None,
-        loss, block_sum, row_sums, *weights, N=tokens, W=width, num_warps=warps,
+        tuple(part.contiguous() for part in parts), columns if patch else None,
+        loss, block_sum, block, patch, point, N=tokens, W=width, num_warps=warps,
     )  # fmt: skip
-    return loss.sum(1), block_sum, row_sums, columns
-
-
-@forward_op.register_fake
-def _(drifts: list[Tensor], weights: list[float]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    loss, *sums = _forward_outputs(drifts, weights)
-    return loss.sum(1), sums[0], sums[1], sums[2]
+    return loss, block_sum, columns
 
 
 def _backward_outputs(
-    grad: Tensor, drifts: list[Tensor], block_sum: Tensor, row_sums: Tensor, columns: Tensor,
-    weights: list[float], dtype: torch.dtype,
-) -> list[Tensor]:  # fmt: skip
-    return [torch.empty_like(block_sum, dtype=dtype) for _ in range(row_sums.shape[2])]
+    grad: Tensor, parts: list[Tensor], block_sum: Tensor, columns: Tensor, count: int, weights: list[float]
+) -> list[Tensor]:
+    return [torch.empty_like(block_sum) for _ in range(count)]
 
 
 @torch.library.custom_op("nacre::opg_backward", mutates_args=())
 def backward_op(
-    grad: Tensor, drifts: list[Tensor], block_sum: Tensor, row_sums: Tensor, columns: Tensor,
-    weights: list[float], dtype: torch.dtype,
-) -> list[Tensor]:  # fmt: skip
-    grads = _backward_outputs(grad, drifts, block_sum, row_sums, columns, weights, dtype)
+    grad: Tensor, parts: list[Tensor], block_sum: Tensor, columns: Tensor, count: int, weights: list[float]
+) -> list[Tensor]:
+    """From the gradient of each image's loss to those of the `count` parts, which only the point-wise term reads."""
+    grads = _backward_outputs(grad, parts, block_sum, columns, count, weights)
     batch, tokens, width = block_sum.shape
     _opg_backward[(batch * tokens,)](
-        grad.contiguous(), tuple(drift.contiguous() for drift in drifts) or None, columns if columns.numel() else None,
-        block_sum, row_sums, tuple(grads), *weights, N=tokens, W=width, num_warps=2,
+        grad.contiguous(), tuple(part.contiguous() for part in parts) or None, columns if columns.numel() else None,
+        block_sum, tuple(grads), *weights, N=tokens, W=width, num_warps=2,
     )  # fmt: skip
     return grads
 
 
-def _save(ctx: Any, inputs: tuple[list[Tensor], list[float]], output: tuple[Tensor, ...]) -> None:
-    drifts, ctx.weights = inputs
-    ctx.dtype = drifts[0].dtype
-    ctx.save_for_backward(*output[1:], *(drifts if Pooling(*ctx.weights).point else []))
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
-
-
-def _differentiate(ctx: Any, grad: Tensor, *_: None) -> tuple[list[Tensor], None]:
-    block_sum, row_sums, columns, *drifts = ctx.saved_tensors
-    return backward_op(grad, drifts, block_sum, row_sums, columns, ctx.weights, ctx.dtype), None
-
-
+forward_op.register_fake(_forward_outputs)
 backward_op.register_fake(_backward_outputs)
-forward_op.register_autograd(_differentiate, setup_context=_save)
 
 
-def opg_loss(drifts: Sequence[Tensor], weights: Pooling) -> Tensor:
-    if not uses_triton(drifts[0]):
-        return reference(drifts, weights)
-    return forward_op(list(drifts), [float(weight) for weight in weights])[0]
+def _fused(parts: Sequence[Tensor], block: float, patch: float, point: float) -> Tensor:
+    values, weights, count = [part.detach() for part in parts], [float(block), float(patch), float(point)], len(parts)
+    loss, block_sum, columns = forward_op(values, *weights)
+
+    def rule(block_sum: Tensor, columns: Tensor, *rest: Tensor) -> list[Tensor]:
+        return backward_op(rest[-1], list(rest[:-1]), block_sum, columns, count, weights)
+
+    return attach([loss.sum(1)], parts, [block_sum, columns, *(values if point else [])], rule)[0]
+
+
+def opg_loss(drift: Drift, weights: Pooling) -> Tensor:
+    block, dim, patch, point = weights
+    loss = (_fused if uses_triton(drift.parts[0]) else reference)(drift.parts, block, patch, point)
+    return loss + dim * _sum([row.square() for row in drift.rows]).sum(1) if dim else loss

@@ -23,28 +23,33 @@ def both(pair):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("prompt_halves", "branch_halves", "width"), [(0, 1, 768), (0, 2, 192), (2, 2, 48), (2, 1, 32), (1, 1, 1024)]
+    ("prompt_halves", "branch_halves", "pooled", "width"),
+    [(0, 1, 0, 768), (0, 2, 1, 192), (2, 2, 1, 48), (2, 1, 0, 32), (1, 1, 0, 1024)],
 )
-def test_a_block_matches_the_reference(dtype, prompt_halves, branch_halves, width):
+def test_a_block_matches_the_reference(dtype, prompt_halves, branch_halves, pooled, width):
     inputs = [make(1, 2, 7, width), *(make(prompt_halves, 1, 3, width) for _ in range(2))]
-    inputs += [make(branch_halves, 2, 7, width, dtype=dtype) for _ in range(2)]
+    inputs += [make(halves, 2, 7, width, dtype=dtype) for halves in (branch_halves, branch_halves, pooled)]
     exacts = [pair and Pair(exact(pair.new), exact(pair.old)) for pair in inputs]
 
-    values, prompts, next_prompts, first, second = inputs
+    values, prompts, next_prompts, first, second, total = inputs
     start = start_stream(values.new, prompts, EPS, dtype)
     middle = add_in_block(start, first, EPS)
-    actual = [start, middle, *end_block(middle, second, next_prompts, EPS, True)]
+    actual = [start, middle, *end_block(middle, second, next_prompts, EPS, True, total and total.new)]
 
-    values, prompts, next_prompts, first, second = exacts
-    start, _ = reference(values, None, prompts, EPS, torch.float64, False)
-    middle, _ = reference(start.rest, first, None, EPS, torch.float64, False)
-    expected = [start, middle, *reference(middle.rest, second, next_prompts, EPS, torch.float64, True)]
+    values, prompts, next_prompts, first, second, total = exacts
+    start, _ = reference(values, None, prompts, EPS, torch.float64)
+    middle, _ = reference(start.rest, first, None, EPS, torch.float64)
+    expected = [
+        start,
+        middle,
+        *reference(middle.rest, second, next_prompts, EPS, torch.float64, True, total and total.new),
+    ]
 
     outputs = []
-    for *streams, drift in (actual, expected):
+    for *streams, sums in (actual, expected):
         pairs = [pair for stream in streams for pair in (stream.normed, stream.values())]
-        outputs.append(pairs + ([] if drift is None else [Pair(drift)]))
-    assert len(outputs[0]) == 6 + (2 in (prompt_halves, branch_halves))
+        outputs.append(pairs + [Pair(tensor) for tensor in sums])
+    assert len(outputs[0]) == 6 + 2 * (2 in (prompt_halves, branch_halves))
     for ours, wanted in zip(*outputs, strict=True):
         assert_close(both(ours), both(wanted), dtype)
     grads = [random(*pair.new.shape, dtype=pair.new.dtype) for pair in outputs[0]]
@@ -63,12 +68,13 @@ def test_the_stream_keeps_what_16_bits_would_lose(dtype):
     stream, total = start_stream(values, None, EPS, dtype), values.double()
     for _ in range(24):
         first, second = (random(1, 3, 64, dtype=dtype) / 16 for _ in range(2))
-        stream, _ = end_block(add_in_block(stream, Pair(first), EPS), Pair(second), None, EPS, False)
+        stream, _ = end_block(add_in_block(stream, Pair(first), EPS), Pair(second), None, EPS)
         total = total + first + second
     assert error(stream.values().new[..., 1:], total[..., 1:]) < max(1e-5, torch.finfo(dtype).eps / 32)
 
 
 def test_opcheck():
     rows, moments, prompts = ([random(*shape), random(*shape)] for shape in [(2, 5, 32), (2, 5, 2), (1, 2, 32)])
-    torch.library.opcheck(forward_op, (rows, rows, moments, rows, rows, prompts, EPS, torch.float32, False, True))
-    torch.library.opcheck(backward_op, (*rows, None, rows[0], moments[0], 2))
+    halves = rows, rows, moments, rows, rows, prompts
+    torch.library.opcheck(forward_op, (*halves, rows[0], EPS, torch.float32, False, True))
+    torch.library.opcheck(backward_op, ([*rows, rows[0], random(2, 5)], rows[0], moments[0], 2))

@@ -10,7 +10,7 @@ from bench.scenario import random_backbone
 from engine.backbone.block import BlockWeights, run_block
 from nacre_kernels import mlp
 from nacre_kernels.add_norm import start_stream
-from nacre_kernels.opg import Pooling, opg_loss
+from nacre_kernels.opg import Drift, Pooling, opg_loss
 from nacre_kernels.pair import Pair
 from tests.numerics import DEVICE, assert_close, random
 
@@ -30,10 +30,12 @@ def test_it_matches_eager_and_frees_its_activations(paired, monkeypatch):
 
     def step(block, pool):
         stream = start_stream(x, None, 1e-6, torch.float32)
-        loss = 0
+        loss, drift, terms = 0, Drift(), Pooling(1.0, 1.0)
         for _ in range(2):
-            stream, drift = block(stream, weights, prefix, None, None, None, None, paired)
-            loss = loss + stream.values().new.sin().sum() + (pool([drift], Pooling(1.0, 1.0)).sum() if paired else 0)
+            stream, sums = block(stream, weights, prefix, None, None, None, None, paired, drift.carried(terms))
+            drift = drift.extended(terms, *sums) if paired else drift
+            loss = loss + stream.values().new.sin().sum()
+        loss = loss + (pool(drift, terms).sum() if paired else 0)
         return [loss, *torch.autograd.grad(loss, [x, prefix.new])]
 
     monkeypatch.setattr(mlp, "_forward_outputs", watched)
