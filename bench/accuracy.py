@@ -1,0 +1,44 @@
+"""`python -m bench.accuracy FOLDER`: every method on one part of CIFAR-100, on a CPU. About an hour on two cores.
+
+The images come from NACRE_TEST_DATA. The shards and runs stay in FOLDER, so the same command goes on after a pause.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from bench.datasets import write_cifar100
+from data_shards.pack import pack
+from engine.methods import METHODS
+
+CLASSES, TRAIN, TEST = 20, 250, 100
+BACKBONE = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+FLAGS = f"--backbone {BACKBONE} --image-size 112 --tasks 4 --preprocess pilot --device cpu"
+ROWS = [*METHODS, "pearl --pearl.momentum fixed --pearl.alpha 0"]
+
+
+def main(folder: Path, data: Path) -> None:
+    shards = folder / "shards"
+    if not shards.exists():
+        with tempfile.TemporaryDirectory() as images:
+            pack(write_cifar100(data, Path(images), CLASSES, TRAIN, TEST), shards, progress=False)
+    print("| Method | Average / final | Forgetting | Time |\n|---|---:|---:|---:|")
+    for row in ROWS:
+        out = folder / row.replace(" ", "_")
+        flags = ["--shards", str(shards), "--out", str(out), *FLAGS.split(), "--method", *row.split()]
+        subprocess.run([sys.executable, "-m", "engine.train", *flags], stdout=sys.stderr, check=True)
+        results = json.loads((out / "results.json").read_text())
+        print(
+            f"| `{row}` | {results['average_accuracy']:.2f} / {results['final_accuracy']:.2f} "
+            f"| {results['forgetting']:.2f} | {sum(results['seconds'].values()):.0f} s |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2 or sys.argv[1].startswith("-") or "NACRE_TEST_DATA" not in os.environ:
+        sys.exit(__doc__)
+    main(Path(sys.argv[1]), Path(os.environ["NACRE_TEST_DATA"]))
