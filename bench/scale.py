@@ -19,7 +19,7 @@ from bench.scenario import random_backbone
 from data_shards.pack import pack
 
 CLASSES = 80
-CACHE_GB = 0.03  # 10 MB for a task: 3,255 images
+CACHE_GB = 0.0006  # 0.2 MB for a task and as much for the test set: too little at either size
 
 
 def run(root: Path, name: str, *flags: object) -> tuple[dict[str, Any], float, list[float]]:

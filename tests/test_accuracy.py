@@ -34,3 +34,11 @@ def test_simplecil_gives_the_reference_curve(twenty_classes, tmp_path, backbone,
     assert results["class_order"][:5] == ["butterfly", "bee", "bed", "bicycle", "bridge"]
     for task, (actual, expected) in enumerate(zip(results["curve"], curve, strict=True), 1):
         assert actual == pytest.approx(expected, abs=1.01 / task)  # one image
+
+
+@pytest.mark.parametrize("method", ["l2p", "dualprompt", "coda"])
+def test_a_first_task_of_one_class_and_the_next_are_both_known(twenty_classes, tmp_path, method):
+    (plan := tmp_path / "plan.json").write_text('[["apple"], ["bear", "bed", "bus", "bottle"]]')
+    flags = ["--shards", twenty_classes, "--out", tmp_path / "run", "--task-classes", plan, "--method", method]
+    main([*map(str, flags), "--backbone", TINY, "--image-size", "64", "--device", "cpu"])
+    assert min(read_results(tmp_path / "run")["matrix"][1]) > 40  # twice chance

@@ -5,8 +5,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.linear_model import LogisticRegression
 from sklearn.linear_model import Ridge as SklearnRidge
 
+from engine.heads.linear import LinearClassifier
 from engine.heads.prototypes import Prototypes
 from engine.heads.ridge import Ridge
 
@@ -83,3 +85,20 @@ def test_prototypes_are_class_means(tasks, batch):
         means.append(features.view(classes, each, 12).mean(1))
     torch.testing.assert_close(head.means, torch.cat(means))
     torch.testing.assert_close(head(features), torch.cosine_similarity(features[:, None], torch.cat(means), dim=2))
+
+
+def test_an_untrained_first_class_neither_swamps_nor_loses_to_trained_ones():
+    """Like a ViT's features, these have one length and share a large common part."""
+    features, labels = blobs(4, 100, 0)
+    features, head = 10 * torch.nn.functional.normalize(features + 3), LinearClassifier(12)
+    teach(head, features[:100], labels[:100])
+    trained = LogisticRegression(max_iter=1000).fit(features[100:], labels[100:])
+    head.append(*(torch.tensor(values).float() for values in (trained.coef_, trained.intercept_)))
+    assert (head(features).argmax(1) == 0).float().mean() > 0.9
+    head.level([(features[100:], labels[100:] - 1)], 3)
+    chosen = head(features).argmax(1)
+    assert (chosen[100:] == 0).float().mean() == pytest.approx(0.05, abs=0.005)
+    assert (chosen[:100] == 0).float().mean() > 0.5
+    biases = head.biases.clone()
+    head.level([(features, labels)], 1)
+    assert torch.equal(head.biases, biases)

@@ -10,6 +10,7 @@ from engine.heads.classifier import Classifier
 from engine.heads.prototypes import class_means
 
 RECALL = 0.75
+INTRUSION = 0.05
 
 
 class LinearClassifier(Classifier):
@@ -36,6 +37,21 @@ class LinearClassifier(Classifier):
             needed = self(features).amax(1) / (features * rows[labels]).sum(1)
             rows = rows * needed.quantile(RECALL).clamp(min=1e-6)
         self.append(rows, rows.new_zeros(classes))
+
+    def level(self, batches: Iterable[tuple[Tensor, Tensor]], classes: int) -> None:
+        """For a task that trained the last `classes` rows. Reads its images only if it is the first to do so.
+
+        Rows from `learn` have no bias, and had no trained row to be measured against. They now lose what they share
+        with this task's features, become as long as its rows, and take INTRUSION of its images. Their ranking stays.
+        """
+        rows, biases = self.rows[:-classes], self.biases[:-classes]
+        if len(rows) and not biases.any():
+            features = torch.cat([features for features, _ in batches])
+            common = F.normalize(features.mean(0), dim=0)
+            rows -= (rows @ common).mean() * common
+            rows *= self.rows[-classes:].norm(dim=1).mean() / rows.norm(dim=1).mean().clamp(min=1e-6)
+            scores = self(features)
+            biases += (scores[:, -classes:].amax(1) - scores[:, :-classes].amax(1)).quantile(INTRUSION)
 
     def forward(self, features: Tensor) -> Tensor:
         return F.linear(features, self.rows, self.biases)

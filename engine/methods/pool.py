@@ -118,6 +118,8 @@ class PoolMethod(Method):
     def fit(self, batches: Iterable[tuple[Tensor, Tensor]], count: int) -> None:
         if len(self.classifier.rows) < sum(self.task_sizes):  # the task took no steps
             super().fit(batches, count)
+        else:
+            self.classifier.level(batches, self.task_sizes[-1])
 
     def branches(self) -> list[Branch]:
         def frozen(images: Tensor) -> Tensor:
