@@ -15,24 +15,26 @@ from data_shards.folders import find_images
 from data_shards.listing import TEST_NAMES, TRAIN_NAMES
 from data_shards.tars import members
 
-SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tbz", ".tar.xz", ".txz")
 
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, OSError)
-# A password or an unknown compression; a name that is not UTF-8; a hard link to nothing.
+# A password or an unknown compression; a damaged name; a hard link to nothing.
 _UNREADABLE = (RuntimeError, ValueError, KeyError)
+_UTF8_FLAG, _WINDOWS = 0x800, 0  # a zip member's flag bit, and its `create_system`
 
 
 def unpack(archive: Path, folder: Path) -> Path:
     """Unpack into `folder`, and give the folder in it that holds the splits or classes."""
     try:
         if archive.suffix.lower() == ".zip":
-            with zipfile.ZipFile(archive, metadata_encoding="utf-8") as zipped:
-                _check_names(archive, zipped.namelist())
-                zipped.extractall(folder)
+            with zipfile.ZipFile(archive) as zipped:
+                infos = [info for info in map(_as_unzipped, zipped.infolist()) if info.filename != "/"]
+                _check_names(archive, [(info.filename, info.is_dir()) for info in infos])
+                zipped.extractall(folder, infos)
         else:
             with tarfile.open(archive) as tar:
                 listed = [member for member, _ in members(tar)]
-                _check_names(archive, [member.name for member in listed])
+                _check_names(archive, [(member.name, member.isdir()) for member in listed])
                 for member in listed:
                     if not (member.isreg() or member.isdir() or member.islnk()) or leaves_folder(member.linkname):
                         raise ShardError(f"{archive}: {member.name!r} is a link or a device; only files are unpacked")
@@ -49,10 +51,20 @@ def unpack(archive: Path, folder: Path) -> Path:
     return folder
 
 
-def _check_names(archive: Path, names: Sequence[str]) -> None:
-    for name in names:
+def _as_unzipped(info: zipfile.ZipInfo) -> zipfile.ZipInfo:
+    """A name of no stated encoding keeps its bytes, and is then judged like any folder's."""
+    if not info.flag_bits & _UTF8_FLAG:
+        info.filename = os.fsdecode(info.orig_filename.encode("cp437"))
+    if info.create_system == _WINDOWS:
+        info.filename = info.filename.replace("\\", "/")
+    return info
+
+
+def _check_names(archive: Path, listed: Sequence[tuple[str, bool]]) -> None:
+    """Takes each member's name, and whether it is a folder."""
+    for name, _ in listed:
         if leaves_folder(name):
             raise ShardError(f"{archive}: the member {name!r} leaves the folder; nothing was unpacked")
-    for name, count in Counter(map(os.path.normpath, names)).items():
+    for name, count in Counter(os.path.normpath(name) for name, is_folder in listed if not is_folder).items():
         if count > 1:
             raise ShardError(f"{archive} holds {name!r} twice; unpack it yourself and give the folder")

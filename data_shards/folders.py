@@ -37,6 +37,12 @@ def list_folder(root: Path) -> list[Entry]:
     if not inside:
         raise ShardError(f"{root} has no class folders with images; {_LAYOUT}")
     splits = _split_folders(root, inside)
+    (top, subfolders), *others = inside.items()
+    if not (splits or others) and subfolders and all(len(parts) != 2 for parts in files):
+        raise ShardError(
+            f"{root} has images only in subfolders of {top}/: if those are the classes, give {root / top}; "
+            f"if {top} is one class, move it into a new train/ folder or use a CSV"
+        )
 
     entries, prefix = [], str(root)
     for parts in files:

@@ -1,5 +1,6 @@
 import hashlib
 import pickle
+import re
 import tarfile
 import zipfile
 from pathlib import Path
@@ -115,3 +116,56 @@ def test_cifar100_from_a_stand_in_for_its_download(server, tmp_path, monkeypatch
         names, found = zip(*contents(shards, split), strict=True)
         assert names == ("apple", "bear")
         np.testing.assert_array_equal([decode(data) for data in found], images[::-1].transpose(0, 2, 3, 1))
+
+
+def zip_as_windows_does(path, names):
+    """`names` are bytes. They go in as they are, with no flag that states their encoding."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name in names:
+            info = zipfile.ZipInfo(re.sub(rb"[\x80-\xff]", b"~", name).decode())
+            info.create_system = 0
+            archive.writestr(info, PNG if name.endswith(b".png") else b"")
+    data = path.read_bytes()
+    for name in names:
+        data = data.replace(re.sub(rb"[\x80-\xff]", b"~", name), name)
+    path.write_bytes(data)
+    return path
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [b"top\\", b"top\\ant\\0.png", "top\\Zèbre\\0.png".encode()],
+        [b"/", b"ant/0.png", "Zèbre/0.png".encode()],
+        [b"ant/", b"ant/f\x81r.png", b"./ant/", "Zèbre/0.png".encode(), b"Lies mich f\x81r dich.txt"],
+    ],
+    ids=["backslashes", "a root entry", "a code page, and a folder twice"],
+)
+def test_zips_as_other_tools_write_them(tmp_path, names):
+    shards = pack(zip_as_windows_does(tmp_path / "a.zip", names), tmp_path / "out", progress=False)
+    assert contents(shards, "train") == [("Zèbre", PNG), ("ant", PNG)]
+
+
+def test_a_class_name_in_an_unknown_code_page_is_named(tmp_path):
+    with pytest.raises(ShardError, match=r"class name 'Z.*bre' is not valid UTF-8"):
+        pack(zip_as_windows_does(tmp_path / "a.zip", [b"ant/0.png", b"Z\x8abre/0.png"]), tmp_path / "out")
+
+
+def test_a_tar_that_was_added_to(tmp_path):
+    (tmp_path / "top").mkdir()
+    with tarfile.open(tmp_path / "a.tbz2", "w:bz2") as tar:
+        for name in ("ant", "bee"):
+            (tmp_path / f"{name}.png").write_bytes(PNG)
+            tar.add(tmp_path / "top", "top")
+            tar.add(tmp_path / f"{name}.png", f"top/{name}/0.png")
+    assert pack(tmp_path / "a.tbz2", tmp_path / "out", progress=False).classes == ("ant", "bee")
+
+
+def test_an_unpacked_wrapping_folder_is_not_taken_for_one_class(tmp_path):
+    for name in ("ant", "bee"):
+        (tmp_path / "release/images" / name).mkdir(parents=True)
+        (tmp_path / "release/images" / name / "0.png").write_bytes(PNG)
+    with pytest.raises(ShardError, match=f"give {tmp_path}/release/images;"):
+        pack(tmp_path / "release", tmp_path / "out", progress=False)
+    (tmp_path / "release/images/0.png").write_bytes(PNG)
+    assert pack(tmp_path / "release", tmp_path / "out", progress=False).classes == ("images",)
