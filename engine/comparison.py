@@ -32,6 +32,12 @@ class Group:
         return (fmean(known), stdev(known) if len(known) > 1 else 0.0) if known else None
 
 
+def runs_in(folder: Path) -> list[Path]:
+    """The folder itself or, as after --seeds, the runs in its subfolders."""
+    inner = [] if (folder / RESULTS_FILE).exists() else sorted(folder.glob(f"[!.]*/{RESULTS_FILE}"))
+    return [path.parent for path in inner] or [folder]
+
+
 def read_results(folder: Path) -> Results:
     path = folder / RESULTS_FILE
     if not path.is_file():
@@ -62,7 +68,7 @@ def _traits(run: Results) -> dict[str, str]:
 def group_runs(folders: Sequence[Path]) -> list[Group]:
     """A group is named by its method, and by just enough of its traits to tell it from the method's other groups."""
     members: defaultdict[frozenset[tuple[str, str]], dict[Path, Results]] = defaultdict(dict)
-    for folder in {folder.resolve(): folder for folder in folders}.values():
+    for folder in {each.resolve(): each for given in folders for each in runs_in(given)}.values():
         run = read_results(folder)
         members[frozenset(_traits(run).items())][folder] = run
     everyone = [_traits(next(iter(runs.values()))) for runs in members.values()]

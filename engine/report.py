@@ -18,7 +18,7 @@ class Command:
     """Compare runs on one self-contained HTML page. Runs that differ only in their seeds are averaged."""
 
     runs: Annotated[Positional[tuple[Path, ...]], arg(metavar="RUN...")]
-    """The runs' folders."""
+    """The runs' folders, or folders of runs."""
     out: Path = Path("report.html")
     """The page. An earlier report is replaced, and any other file is not."""
 

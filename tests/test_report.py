@@ -32,9 +32,9 @@ def rows_of(card):
 
 
 def test_the_page_compares_runs_and_averages_seeds(train, tmp_path):
-    seeds = [train("--seed", n, "--order-seed", n, "--ridge-width", 4, out=f"seed{n}") for n in range(3)]
+    seeds = [train("--seed", n, "--order-seed", n, "--ridge-width", 4, out=f"seeds/{n}") for n in range(3)]
     others = [train("--method", "simplecil", out="plain"), train("--ridge-width", 50, out="wider")]
-    done = run_module("engine.report", *seeds, *others, seeds[0], cwd=tmp_path)
+    done = run_module("engine.report", tmp_path / "seeds", *others, seeds[0], cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     page, results = page_of(tmp_path / "report.html"), [read_results(run) for run in seeds]
 
@@ -76,7 +76,7 @@ def test_a_report_replaces_only_a_report(train, refusal, tmp_path):
     for _ in range(2):
         report.main([str(run), *out])
     assert "not a report" in refusal(report.main, [str(run), "--out", str(run / "results.json")])
-    assert "holds no results.json" in refusal(report.main, [str(tmp_path), *out])
+    assert "holds no results.json" in refusal(report.main, [str(tmp_path / "none"), *out])
     for text in ("{", "[]", json.dumps({"format_version": 1})):
         (tmp_path / "results.json").write_text(text)
         assert "damaged" in refusal(report.main, [str(tmp_path), *out])
