@@ -30,15 +30,16 @@ def run(
 
     Exits with status 2 on a wrong flag (a ValueError in `__post_init__` is one), 1 on a ShardError, an OSError or
     one of `errors`, and 130 on Ctrl-C. `prog` is the command as typed, such as "python -m engine.train". If `defaults`
-    returns a config for what was parsed, the flags are parsed again on top of that one.
+    returns a config for what was parsed, the flags are parsed again on top of that one, until it stays the same.
     """
     expected: tuple[type[Exception], ...] = (ShardError, OSError, *errors)
     # Pillow warns about odd metadata and large pictures without naming the file; `decode` judges both itself.
     warnings.filterwarnings("ignore", module=r"PIL\.")
     try:
-        parsed = _parse(config, prog, args, None)
-        default = defaults(parsed)
-        main(parsed if default is None else _parse(config, prog, args, default))
+        parsed, default = _parse(config, prog, args, None), None
+        while (wanted := defaults(parsed)) != default:
+            parsed, default = _parse(config, prog, args, wanted), wanted
+        main(parsed)
     except expected as error:
         _fail(str(error), 1)
     except KeyboardInterrupt as interrupt:

@@ -66,6 +66,7 @@ class Learner:
         """A learner that knows no class. `planned_tasks` sizes each task's share of a prompt pool; it is no limit."""
         if planned_tasks < 1:
             raise NacreError(f"planned_tasks must be at least 1, not {planned_tasks}")
+        method_type(settings.method).refuse_unused(settings)
         return cls(settings.planned_for(planned_tasks), _runtime(settings, hardware), weights)
 
     @classmethod

@@ -24,6 +24,11 @@ class Recipe:
     published: tuple[float, float]  # average and final accuracy, in percent
     note: str
 
+    def settings_for(self, method: str) -> Settings:
+        """Another method shares the weights and the preprocessing, but keeps its own schedule and settings."""
+        own = self.settings
+        return own if method == own.method else Settings(own.method, own.backbone, preprocess=own.preprocess)
+
 
 def _recipe(
     method: str, dataset: str, tasks: int, published: tuple[float, float], note: str, **changes: Any
@@ -33,7 +38,7 @@ def _recipe(
     return f"{method}-{dataset}", Recipe(settings, tasks, order_seed, CLASSES[dataset], published, note)
 
 
-_PAPER = "The paper's settings, after a first task that trains adapters on RanPAC's schedule."
+_PAPER = "The paper's settings, but the first task trains adapters, on RanPAC's schedule, and damps the encoder."
 _RELEASE = "The settings of the authors' release."
 _RELEASE_IN1K = "The settings of the authors' release, which uses IN1K weights where the paper names IN21K."
 _DEFAULTS = "The authors' release has no settings for this dataset, so these are CIFAR-100's."

@@ -49,9 +49,11 @@ class Run:
             if tested_classes(source).isdisjoint(name for task in self.plan for name in task):
                 raise NacreError(f"--test-shards {source.folder} has no test image of any of the model's classes")
         self.settings = self._resolve(command.settings)
+        method = method_type(self.settings.method)
+        method.refuse_unused(command.settings, self.parent.settings if self.parent else Settings())
         if (self.settings.pectp.only_task or 0) > len(self.plan):
             raise NacreError(f"--pectp.only-task is beyond the last of the {len(self.plan)} tasks")
-        self.runtime = Runtime.choose(command.hardware, method_type(self.settings.method).gpu_precision, world)
+        self.runtime = Runtime.choose(command.hardware, method.gpu_precision, world)
         self.speaks = world.rank == 0
         self.identity = {
             "plan": self.plan,

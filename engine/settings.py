@@ -186,14 +186,14 @@ class Settings:
         pearl, coda = dataclasses.replace(self.pearl, slice_rows=rows), dataclasses.replace(self.coda, share=share)
         return dataclasses.replace(self, pearl=pearl, coda=coda)
 
-    def changed_in_groups(self) -> list[str]:
-        """Names such as "pearl.depth" that are not at their default, apart from those that `planned_for` fills in."""
+    def changed_in_groups(self, base: "Settings") -> list[str]:
+        """Names such as "pearl.depth" whose values are not those of `base`."""
         return [
-            f"{name}.{field.name}"
+            f"{name}.{field}"
             for name, group in vars(self).items()
             if dataclasses.is_dataclass(group)
-            for field in dataclasses.fields(group)
-            if getattr(group, field.name) != field.default and field.name not in ("slice_rows", "share")
+            for field, value in vars(group).items()
+            if value != getattr(getattr(base, name), field)
         ]
 
     @staticmethod

@@ -12,8 +12,8 @@ from engine.command import TrainCommand
 from engine.data.budget import host_share
 from engine.data.decoded import RememberingSet
 from engine.metrics import mean
-from engine.recipes import RECIPES
-from engine.results import SUMMARY, percent
+from engine.recipes import RECIPES, Recipe
+from engine.results import SUMMARY, flags_of, percent
 from engine.run import Run
 from engine.runtime.world import World
 
@@ -41,6 +41,16 @@ def spread_line(results: Sequence[dict[str, Any]]) -> str:
     return f"mean ± standard deviation of {len(results)} runs: {'  '.join(parts) or 'n/a'}"
 
 
+def overridden(recipe: Recipe, command: TrainCommand) -> list[str]:
+    """The flags that make this another experiment than the recipe's."""
+    own = dataclasses.asdict(recipe.settings_for(command.settings.method))
+    own |= {"tasks": recipe.tasks, "order_seed": recipe.order_seed}
+    given = flags_of(dataclasses.asdict(command.settings)) | flags_of(vars(command))
+    changed = [flag for flag, value in flags_of(own).items() if given[flag] != value and flag != "seed"]
+    replacing = [flag for flag in ("task-sizes", "task-classes", "order-seeds") if given[flag]]
+    return [f"--{flag}" for flag in changed + replacing]
+
+
 def sweep(command: TrainCommand, shards: ShardSet, world: World) -> None:
     """The runs share one process, and so its compiled code and, as far as they fit, the decoded images."""
     recipe, commands = RECIPES.get(command.recipe or ""), single_commands(command)
@@ -56,7 +66,9 @@ def sweep(command: TrainCommand, shards: ShardSet, world: World) -> None:
         print(spread_line(results))
     if recipe:
         average, final = (mean([result[key] for result in results]) for key in ("average_accuracy", "final_accuracy"))
+        changes = ", ".join(overridden(recipe, command))
+        note = f"Not the published experiment: this run changes {changes}." if changes else recipe.note
         print(
             f"{command.recipe}: average {percent(average)} (published {percent(recipe.published[0])})  "
-            f"final {percent(final)} (published {percent(recipe.published[1])}). {recipe.note}"
+            f"final {percent(final)} (published {percent(recipe.published[1])}). {note}"
         )

@@ -21,7 +21,8 @@ def defaults_for(command: TrainCommand) -> TrainCommand | None:
     """What the flags that were not given fall back to, where that depends on those that were."""
     if command.recipe:
         recipe = RECIPES[command.recipe]
-        return TrainCommand(settings=recipe.settings, tasks=recipe.tasks, order_seed=recipe.order_seed)
+        settings = recipe.settings_for(command.settings.method)
+        return TrainCommand(settings=settings, tasks=recipe.tasks, order_seed=recipe.order_seed)
     if command.parent:
         from engine.storage import SavedModel
 

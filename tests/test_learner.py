@@ -37,12 +37,13 @@ def add(parent, shards, out, *flags):
 @pytest.mark.parametrize("method", METHODS)
 def test_added_classes_equal_an_uninterrupted_run(train, parts, tmp_path, method):
     """The first run plans one task, so both additions go beyond its plan."""
-    flags, in_order = ("--method", method, "--coda.share", 7), ("--order-seed", None)
-    first = train(*flags, *in_order, "--shards", parts[0], "--tasks", 1, "--pearl.slice-rows", 5, out="first")
+    share = {"coda": ("--coda.share", 7), "pearl": ("--pearl.slice-rows", 5)}.get(method, ())
+    flags, in_order = ("--method", method, *share), ("--order-seed", None)
+    first = train(*flags, *in_order, "--shards", parts[0], "--tasks", 1, out="first")
     before = contents(first)
     second = add(first, parts[1], tmp_path / "second", *in_order, "--test-shards", parts[0])
     third = add(second, parts[2], tmp_path / "third", *in_order, "--test-shards", *parts[:2])
-    whole = train(*flags, *in_order, "--tasks", 3, "--pearl.slice-rows", 5, out="whole")
+    whole = train(*flags, *in_order, "--tasks", 3, out="whole")
     assert_same_tensors(third, whole)
     for key in ("class_order", "curve", "matrix", "forgetting", "by_class"):
         assert read_results(third)[key] == read_results(whole)[key]

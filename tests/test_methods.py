@@ -140,6 +140,8 @@ def test_a_step_can_be_captured_and_trains_what_it_lists(variant, task):
         ("l2p", ("--coda.components", "20")),
         ("l2p", ("--pool.momentum", "0.9")),
         ("coda", ("--pearl.depth", "1")),
+        ("simplecil", ("--coda.share", "3")),
+        ("coda", ("--pearl.slice-rows", "2")),
         ("pearl", ("--pool.encoder",)),
         ("pearl", ("--pectp.tokens", "3")),
         ("ranpac", ("--loss.ipg", "1")),

@@ -22,9 +22,7 @@ def test_a_recipe_is_consistent(name):
     settings = recipe.settings
     assert settings.backbone in timm.list_pretrained("vit_base_patch16_224.*")
     assert settings.preprocess == "pilot"
-    assert {changed.partition(".")[0] for changed in settings.changed_in_groups()} <= {
-        "loss", *method_type(settings.method).reads
-    }  # fmt: skip
+    method_type(settings.method).refuse_unused(settings)
     assert recipe.classes % recipe.tasks == 0
     assert (recipe.order_seed is None) == name.endswith("vtab")
     if settings.method == "pectp":  # its table gives the classes in each task

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from engine.data import decoded
 from engine.recipes import RECIPES
 from engine.runtime.device import Runtime
+from engine.sweep import overridden
 from engine.train import main
 from tests.commands import read_results
 
@@ -28,7 +29,28 @@ def test_a_recipe_sets_what_the_flags_do_not(train, capsys):
     assert (config["method"], config["preprocess"], config["lr"]) == ("pectp", "pilot", 0.04)
     assert (config["loss"]["ipg"], config["loss"]["opg_divisor"], config["tasks"]) == (7, 70_000, 2)
     assert f"final {results['final_accuracy']:.2f}% (published 55.43%)" in printed.out
+    assert "this run changes --backbone, --image-size, --epochs, --batch-size, --ridge-width, --loss.ipg, --tasks." in (
+        printed.out
+    )
     assert "is for 200 classes, but the shards have 6" in printed.err
+
+
+@pytest.mark.parametrize(("method", "rate"), [("aper-vpt-deep", 0.01), ("pearl", 0.01), ("l2p", 0.001875)])
+def test_another_method_takes_a_recipes_protocol_but_not_its_tuning(train, capsys, method, rate):
+    results = read_results(train("--recipe", "pectp-imagenet-r", "--method", method, "--tasks", 2))
+    config = results["config"]
+    assert (config["method"], config["preprocess"], config["pectp"]["tokens"]) == (method, "pilot", 5)
+    assert results["tasks"][0]["schedule"]["lr"] == rate
+    assert "Not the published experiment: this run changes --method," in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_seed_alone_leaves_the_published_experiment(name, monkeypatch):
+    commands = []
+    monkeypatch.setattr("engine.train._run", commands.append)
+    main(["--recipe", name, "--shards", "any", "--seed", "3"])
+    assert commands[0].settings == dataclasses.replace(RECIPES[name].settings, seed=3)
+    assert overridden(RECIPES[name], commands[0]) == []
 
 
 def test_vtab_is_not_shuffled(train):

@@ -54,16 +54,20 @@ class Method(nn.Module):
 
     def __init__(self, vit: FrozenViT, settings: Settings) -> None:
         super().__init__()
-        if self.default_retention is None and settings.retention_terms(()):
-            raise NacreError(f"--retention does not apply to --method {settings.method}, which has no old prompts")
-        if self.needs_adapters and settings.adapter == "none":
-            raise NacreError(f"--adapter none does not apply to --method {settings.method}, which trains only adapters")
-        reads = self.reads if self.default_retention is None else (*self.reads, "loss")
-        for name in settings.changed_in_groups():
-            if name not in reads and name.partition(".")[0] not in reads:
-                raise NacreError(f"--{name.replace('_', '-')} does not apply to --method {settings.method}")
         self.vit, self.settings = vit, settings
         self.task_sizes: list[int] = []
+
+    @classmethod
+    def refuse_unused(cls, settings: Settings, base: Settings = Settings()) -> None:
+        """`settings` are as the user gave them, on top of `base`."""
+        if cls.default_retention is None and settings.retention_terms(()):
+            raise NacreError(f"--retention does not apply to --method {settings.method}, which has no old prompts")
+        if cls.needs_adapters and settings.adapter == "none":
+            raise NacreError(f"--adapter none does not apply to --method {settings.method}, which trains only adapters")
+        reads = cls.reads if cls.default_retention is None else (*cls.reads, "loss")
+        for name in settings.changed_in_groups(base):
+            if name not in reads and name.partition(".")[0] not in reads:
+                raise NacreError(f"--{name.replace('_', '-')} does not apply to --method {settings.method}")
 
     @property
     def task(self) -> int:
