@@ -1,4 +1,4 @@
-"""`python -m bench.scale`: time and memory as the images and the tasks multiply. About five minutes on two cores.
+"""`python -m bench.scale`: time and memory as the images and the tasks multiply. About ten minutes on two cores.
 
 The backbone is tiny, so that what grows with the data shows: the index, the caches, the loader and the heads.
 """
