@@ -108,11 +108,8 @@ def test_add_norm(opg: bool, backward: bool, contender: str, measure: Measure) -
     old, weights = activations(*STREAM), Pooling(1.0, 1.0)
 
     def ours(branch: Tensor, values: Tensor) -> list[Tensor]:
-        stream, added, drift = (
-            start_stream(values, None, EPS, branch.dtype),
-            Pair(branch, old if opg else None),
-            Drift(),
-        )
+        stream = start_stream(values, None, EPS, branch.dtype)
+        added, drift = Pair(branch, old if opg else None), Drift()
         for _ in range(12):
             middle = add_in_block(stream, added, EPS)
             stream, sums = end_block(middle, middle.normed, None, EPS, opg, drift.carried(weights))

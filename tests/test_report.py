@@ -76,7 +76,8 @@ def test_a_report_replaces_only_a_report(train, refusal, tmp_path):
     for _ in range(2):
         report.main([str(run), *out])
     assert "not a report" in refusal(report.main, [str(run), "--out", str(run / "results.json")])
-    assert "holds no results.json" in refusal(report.main, [str(tmp_path / "none"), *out])
+    (tmp_path / "empty").mkdir()
+    assert "holds no results.json" in refusal(report.main, [str(tmp_path / "empty"), *out])
     for text in ("{", "[]", json.dumps({"format_version": 1})):
         (tmp_path / "results.json").write_text(text)
         assert "damaged" in refusal(report.main, [str(tmp_path), *out])
