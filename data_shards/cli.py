@@ -6,18 +6,16 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 import tyro
 
 from data_shards.errors import ShardError
 
-Config = TypeVar("Config")
-
 _DECORATION = re.compile(r"\x1b\[[0-9;]*m|[\u2500-\u257f]")  # colours and box drawing
 
 
-def run(
+def run[Config](
     config: type[Config],
     main: Callable[[Config], object],
     *,
@@ -46,7 +44,7 @@ def run(
         _fail(str(interrupt) or "interrupted", 130)
 
 
-def _parse(config: type[Config], prog: str, args: Sequence[str] | None, default: Config | None) -> Config:
+def _parse[Config](config: type[Config], prog: str, args: Sequence[str] | None, default: Config | None) -> Config:
     complaint = io.StringIO()
     try:
         with contextlib.redirect_stderr(complaint):

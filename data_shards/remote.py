@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 import fsspec
@@ -12,8 +12,6 @@ from aiohttp import ClientTimeout
 
 from data_shards.errors import ShardError
 from data_shards.files import replacing
-
-Result = TypeVar("Result")
 
 PAUSES = (0.5, 2.0, 8.0)  # seconds before each further attempt
 
@@ -77,7 +75,7 @@ class Remote:
         path = f"{self._url.path.rstrip('/')}/{quote(name) if self._http else name}"
         return self._url._replace(path=path, fragment="").geturl()
 
-    def _retry(self, name: str, transfer: Callable[[], Result]) -> Result | None:
+    def _retry[Result](self, name: str, transfer: Callable[[], Result]) -> Result | None:
         """The result, or None if the file does not exist."""
         pauses = list(PAUSES)
         while True:
