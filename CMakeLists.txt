@@ -1,10 +1,10 @@
 # Compiles every Triton kernel configuration ahead of time. No GPU and no CUDA toolkit are needed:
 # ptxas and cuobjdump come with the triton package.
-cmake_minimum_required(VERSION 3.20)
+cmake_minimum_required(VERSION 4.5)
 project(nacre_kernels LANGUAGES NONE)
 
-find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
-set(NACRE_ARCHITECTURES 80 89 90 CACHE STRING "Compute capabilities to compile for")
+find_package(Python3 3.14 REQUIRED COMPONENTS Interpreter)
+set(NACRE_ARCHITECTURES 80 86 89 90 100 120 CACHE STRING "Compute capabilities to compile for")
 
 file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kernels/nacre_kernels/*.py)
 set(script ${PROJECT_SOURCE_DIR}/kernels/compile_ahead.py)

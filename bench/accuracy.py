@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from bench.datasets import write_cifar100
 from data_shards.pack import pack
@@ -20,6 +21,11 @@ FLAGS = f"--backbone {BACKBONE} --image-size 112 --tasks 4 --preprocess pilot --
 ROWS = [*METHODS, "pearl --pearl.momentum fixed --pearl.alpha 0"]
 
 
+def train(out: Path, flags: list[str]) -> dict[str, Any]:
+    subprocess.run([sys.executable, "-m", "engine.train", "--out", out, *flags], stdout=sys.stderr, check=True)
+    return json.loads((out / "results.json").read_bytes())
+
+
 def main(folder: Path, data: Path) -> None:
     shards = folder / "shards"
     if not shards.exists():
@@ -27,10 +33,8 @@ def main(folder: Path, data: Path) -> None:
             pack(write_cifar100(data, Path(images), CLASSES, TRAIN, TEST), shards, progress=False)
     print("| Method | Average / final | Forgetting | Time |\n|---|---:|---:|---:|")
     for row in ROWS:
-        out = folder / row.replace(" ", "_")
-        flags = ["--shards", str(shards), "--out", str(out), *FLAGS.split(), "--method", *row.split()]
-        subprocess.run([sys.executable, "-m", "engine.train", *flags], stdout=sys.stderr, check=True)
-        results = json.loads((out / "results.json").read_text())
+        flags = ["--shards", str(shards), *FLAGS.split(), "--method", *row.split()]
+        results = train(folder / row.replace(" ", "_"), flags)
         print(
             f"| `{row}` | {results['average_accuracy']:.2f} / {results['final_accuracy']:.2f} "
             f"| {results['forgetting']:.2f} | {sum(results['seconds'].values()):.0f} s |",

@@ -5,19 +5,14 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from nacre_kernels.measure import error
+
 # Of a whole ViT's output or gradient, against fp32. The tests hold the engine to far tighter, relative limits.
 LIMITS = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
 
 def flat(tensors: Iterable[Tensor]) -> Tensor:
     return torch.cat([tensor.detach().flatten().float().cpu() for tensor in tensors])
-
-
-def error(actual: Tensor, expected: Tensor) -> float:
-    """Relative RMS error."""
-    assert actual.shape == expected.shape
-    actual, expected = actual.detach().double().cpu(), expected.detach().double().cpu()
-    return ((actual - expected).norm() / expected.norm().clamp(min=1e-30)).item()
 
 
 def check(actual: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype) -> None:

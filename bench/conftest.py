@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from bench import report
-from bench.machine import DEVICE, GPU, describe_machine, synchronize
+from bench.machine import DEVICE, GPU, KERNELS, REHEARSAL, describe_machine, describe_run, synchronize
 
 Measure = Callable[..., None]
 
@@ -20,15 +20,19 @@ ROUND_SECONDS = 0.04  # calls are queued back to back for about this long, as in
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
-        if item.get_closest_marker("gpu") and not GPU:
+        if item.get_closest_marker("gpu") and not (GPU or REHEARSAL):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        elif item.get_closest_marker("kernels") and KERNELS != "triton":
+            item.add_marker(pytest.mark.skip(reason="needs an Ampere or newer GPU"))
+        if REHEARSAL and not item.get_closest_marker("headline"):
+            item.add_marker(pytest.mark.skip(reason="too large for Triton's interpreter"))
         if item.get_closest_marker("cpu") and GPU:
             item.add_marker(pytest.mark.skip(reason="sized for a machine without a GPU"))
 
 
-@pytest.fixture(params=report.CONTENDERS)
+@pytest.fixture(params=["nacre", "stock", "eager"])
 def contender(request: pytest.FixtureRequest) -> str:
-    if request.param == "stock" and not GPU:
+    if request.param == "stock" and not (GPU or REHEARSAL):
         pytest.skip("stock is compiled and graphed on a GPU; on a CPU the baseline is plain eager")
     return request.param
 
@@ -81,16 +85,18 @@ def measure(benchmark: Any) -> Iterator[Measure]:
             if memory and GPU:
                 entry[contender]["memory"] = torch.cuda.max_memory_reserved(DEVICE) - before
 
-    yield run
+    with torch.compiler.set_stance(force_backend="eager" if REHEARSAL else None):  # traced whole, but not built
+        yield run
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:
     if not ROWS:
         return
-    machine = describe_machine()
-    path = report.save(machine, ROWS)
+    machine, run = describe_machine(), describe_run()
+    rows = {name: row | {"run": run} for name, row in ROWS.items()}
+    path = report.save(machine, rows)
     terminalreporter.section("ratios")
-    terminalreporter.line(report.table(machine, ROWS))
+    terminalreporter.line(report.table(machine, rows))
     skipped: dict[str, set[str]] = {}
     for outcome in terminalreporter.stats.get("skipped", []):
         skipped.setdefault(outcome.longrepr[2].removeprefix("Skipped: "), set()).add(

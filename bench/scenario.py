@@ -1,7 +1,8 @@
 """A model at the start of a task, with random but plausible values, beside the same thing in stock PyTorch."""
 
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import timm
@@ -11,11 +12,13 @@ from torch import Tensor
 from bench.stock import STOCK, Stock
 from engine.backbone.adapter import survivors
 from engine.backbone.load import Pretrained
+from engine.backbone.patches import SomePatches
 from engine.heads.ridge import Ridge
 from engine.methods.base import Method
 from engine.methods.schedule import Schedule
 from engine.model import Model
 from engine.runtime.device import Runtime
+from engine.runtime.step import Stepper
 from engine.settings import Settings
 
 CLASSES = 5  # in each task
@@ -32,7 +35,7 @@ def random_backbone(name: str, image_size: int | None = None) -> Pretrained:
         centre = 1.0 if tensor.ndim == 1 and not key.endswith("bias") else 0.0
         state[key] = torch.empty(tensor.shape).normal_(centre, spread, generator=generator)
     model.load_state_dict(state, assign=True)
-    return Pretrained(name, model.eval().requires_grad_(False), "random")
+    return Pretrained(name, model.eval().requires_grad_(False), state)
 
 
 @torch.no_grad()
@@ -74,18 +77,26 @@ class RandomBatch:
         labels, keys = (torch.randint(high, (size,), generator=generator) for high in (CLASSES, 2**32))
         return RandomBatch(images.to(device), labels.to(device), keys.to(device))
 
-    def parts(self, dtype: torch.dtype, padded_to: int = 0) -> Iterator[tuple[Tensor, Tensor]]:
-        """This batch again and again, as `Stepper.step` takes it."""
+    def packed(self, dtype: torch.dtype, padded_to: int = 0) -> tuple[Tensor, Tensor]:
+        """The images and the targets, as the loader gives them."""
         count = len(self.labels)
         rows = torch.arange(max(count, padded_to), device=self.labels.device)
         targets = torch.stack([self.labels[rows % count], count * (rows < count), self.keys[rows % count]], dim=1)
         images = self.images[rows % count].to(dtype)
         if images.is_cuda:
             torch.cuda.synchronize()
-        while True:
-            yield images, targets
+        return images, targets
 
-    def share_dropout_with(self, stock: Stock) -> None:
+    def parts(self, stepper: Stepper, padded_to: int = 0) -> Iterator[Sequence[Tensor]]:
+        """This batch again and again, as `stepper.step` takes it."""
+        return itertools.starmap(stepper.prepare, itertools.repeat(self.packed(stepper.runtime.dtype, padded_to)))
+
+    def share_chance_with(self, stock: Stock, schedule: Schedule) -> None:
+        """Gives it the engine's dropout masks and, under --fast, the engine's patches."""
+        if schedule.patches < 1:
+            stock.patches = SomePatches(self.images, self.keys, schedule.patches).chosen(
+                stock.vit.patch_embed.num_patches
+            )
         stock.masks = lambda block, tokens: survivors(self.keys * len(stock.vit.blocks) + block, tokens)
 
 

@@ -14,15 +14,15 @@ from safetensors.torch import save_file
 
 from bench.conftest import Measure
 from bench.datasets import noise_pngs, real_jpegs, write_cifar100, write_folder
-from bench.machine import DEVICE, GPU, synchronize
+from bench.machine import DEVICE, GPU, KERNELS, synchronize
 from bench.scenario import RandomBatch, random_backbone
-from bench.test_steps import BACKBONES, Case
+from bench.test_steps import BACKBONES, HARDWARE, Case
 from data_shards.pack import pack
 from engine.runtime.step import Stepper
-from engine.settings import Hardware
 from engine.train import main
 
 BACKBONE = "ViT-B" if GPU else "ViT-Ti"
+FAST_MAY_COST = 0.5  # points of accuracy
 
 
 def results_in(out: Path) -> dict[str, Any]:
@@ -32,7 +32,7 @@ def results_in(out: Path) -> dict[str, Any]:
 
 
 def command(*flags: object, **environment: str) -> None:
-    arguments = [sys.executable, "-m", "engine.train", *map(str, flags)]
+    arguments = [sys.executable, "-m", "engine.train", "--kernels", KERNELS, *map(str, flags)]
     done = subprocess.run(arguments, env=os.environ | environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
 
@@ -83,21 +83,35 @@ def cifar100(real_data: Path, tmp_path_factory: pytest.TempPathFactory) -> Path:
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("method", "tasks", "floor"), [("pearl", 20, (93.3, 88.7)), ("pectp", 10, (92.2, 87.4))])
+@pytest.mark.parametrize("fast", [False, True], ids=["exact", "fast"])
 def test_cifar100(
-    cifar100: Path, method: str, tasks: int, floor: tuple[float, float], measure: Measure, tmp_path: Path
+    cifar100: Path, method: str, tasks: int, floor: tuple[float, float], fast: bool, measure: Measure, tmp_path: Path
 ) -> None:
     """With the compiler caches as earlier runs have left them. The result is checked afterwards, by its accuracy."""
     weights = ["--weights", os.environ["NACRE_BENCH_WEIGHTS"]] if "NACRE_BENCH_WEIGHTS" in os.environ else []
-    flags = ["--shards", cifar100, "--method", method, "--tasks", tasks, "--preprocess", "pilot", *weights]
+    flags = [
+        "--shards",
+        cifar100,
+        "--method",
+        method,
+        "--tasks",
+        tasks,
+        "--preprocess",
+        "pilot",
+        *weights,
+        *["--fast"] * fast,
+    ]
 
     def call() -> None:
         command(*flags, "--out", tmp_path / "run")
         results = results_in(tmp_path / "run")
         print(f"{method}: {results['average_accuracy']:.2f} / {results['final_accuracy']:.2f}, {results['seconds']}")
-        assert results["average_accuracy"] >= floor[0]
-        assert results["final_accuracy"] >= floor[1]
+        assert results["average_accuracy"] >= floor[0] - FAST_MAY_COST * fast
+        assert results["final_accuracy"] >= floor[1] - FAST_MAY_COST * fast
 
-    measure(f"Command: {method.upper()}, all of CIFAR-100, {tasks} tasks", "nacre", call, once=True)
+    measure(
+        f"Command: {method.upper()}{' with --fast' * fast}, all of CIFAR-100, {tasks} tasks", "nacre", call, once=True
+    )
 
 
 @pytest.mark.gpu
@@ -106,10 +120,11 @@ def test_training_rate(backbone: list[object], real_data: Path, source: str, mea
     """PEARL's third task of four: waiting for its photos, then training while the next task's are decoded."""
     row, images = f"Task: PEARL, 10 epochs of 2,500 {source}", 25_000
     if source == "resident images":
-        model, batch = Case("PEARL", BACKBONE, 32).model(Hardware()), RandomBatch.draw(32, 224, DEVICE)
-        schedule, parts = model.method.schedule(), batch.parts(model.runtime.dtype)
+        model, batch = Case("PEARL", BACKBONE, 32).model(HARDWARE), RandomBatch.draw(32, 224, DEVICE)
+        schedule = model.schedule()
         assert schedule
         with closing(Stepper(model.method, schedule)) as stepper:
+            parts = batch.parts(stepper)
 
             def steps(count: int = 790) -> None:
                 logged = [stepper.step(parts, schedule.lr) for _ in range(count)]
@@ -123,6 +138,7 @@ def test_training_rate(backbone: list[object], real_data: Path, source: str, mea
         write_folder(tmp_path / "folder", real_jpegs(real_data), 20, 500, 1), tmp_path / "shards", progress=False
     )
     flags = ["--shards", shards.folder, *backbone, "--tasks", 4, "--first-epochs", 0, "--out", tmp_path / "run"]
+    flags += ["--kernels", KERNELS]
 
     def third_task() -> float:
         seconds = results_in(tmp_path / "run")["tasks"][2]["seconds"]

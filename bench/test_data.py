@@ -3,6 +3,7 @@
 import io
 import itertools
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,19 +14,20 @@ from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
-from bench.checks import error
 from bench.conftest import Measure
 from bench.datasets import noise_pngs, real_jpegs, write_folder
-from bench.machine import DEVICE, GPU
+from bench.machine import DEVICE, GPU, KERNELS
 from data_shards.index import ShardSet
 from data_shards.pack import pack
 from data_shards.read import read_images
+from data_shards.threads import thread_pool
+from engine.batches import batches
 from engine.data.preprocess import Preprocess
 from engine.data.tasks import Task
 from engine.methods.schedule import Schedule
 from engine.runtime.device import Runtime
 from engine.settings import Hardware
-from engine.training import batches
+from nacre_kernels.measure import error
 
 EPOCHS = 3
 pytestmark = pytest.mark.parametrize("contender", ["nacre", "eager"])
@@ -41,18 +43,24 @@ def photos(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFact
 
 
 def test_pack(photos: tuple[str, Path, ShardSet], contender: str, measure: Measure, tmp_path: Path) -> None:
-    """The baseline decodes each file, to know that it is sound, and writes it with webdataset."""
+    """The baseline decodes each file on as many threads, to know that it is sound, and writes it with webdataset."""
     name, folder, shards = photos
     files, outs = datasets.ImageFolder(folder / "train").samples, (tmp_path / str(n) for n in itertools.count())
 
     def ours() -> ShardSet:
         return pack(folder, next(outs), progress=False)
 
+    def checked(chunk: Sequence[tuple[str, int]]) -> list[tuple[bytes, int]]:
+        samples = [(Path(path).read_bytes(), label) for path, label in chunk]
+        for data, _ in samples:
+            Image.open(io.BytesIO(data)).convert("RGB")
+        return samples
+
     def plain() -> Path:
-        with (out := next(outs)).open("wb") as file, webdataset.TarWriter(file) as writer:
-            for n, (path, label) in enumerate(files):
-                data = Path(path).read_bytes()
-                Image.open(io.BytesIO(data)).convert("RGB")
+        with (out := next(outs)).open("wb") as file, webdataset.TarWriter(file) as writer, thread_pool() as pool:
+            for n, (data, label) in enumerate(
+                itertools.chain.from_iterable(pool.map(checked, itertools.batched(files, 32)))
+            ):
                 writer.write({"__key__": f"{n:08}", "img": data, "cls": label})
         return out
 
@@ -69,7 +77,7 @@ def test_pack(photos: tuple[str, Path, ShardSet], contender: str, measure: Measu
 def test_loader(photos: tuple[str, Path, ShardSet], contender: str, measure: Measure) -> None:
     """One task, decoding included. The baseline is ImageFolder in a DataLoader with a worker on every core."""
     name, folder, shards = photos
-    runtime, count = Runtime.choose(Hardware(), "fp16"), len(shards.train)
+    runtime, count = Runtime.choose(Hardware(kernels=KERNELS), "fp16"), len(shards.train)
     preprocess = Preprocess.named("pilot", 224, [], [])
 
     def ours() -> int:

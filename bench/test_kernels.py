@@ -12,16 +12,17 @@ from torch import Tensor
 from bench import stock
 from bench.checks import check
 from bench.conftest import Measure
-from bench.machine import DEVICE, dtype_of, graphed
+from bench.machine import DEVICE, REHEARSAL, dtype_of
 from engine.data.preprocess import Preprocess
 from nacre_kernels import crop
 from nacre_kernels.add_norm import add_in_block, end_block, start_stream
+from nacre_kernels.measure import graphed, seconds
 from nacre_kernels.mlp import MlpWeights, mlp
 from nacre_kernels.opg import Drift, Pooling, opg_loss
 from nacre_kernels.pair import Pair
 from nacre_kernels.prefix_attention import prefix_attention
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.kernels]
 
 Op = Callable[..., Sequence[Tensor]]
 WIDTH, HEADS, EPS = 768, 12, 1e-6
@@ -53,24 +54,31 @@ def compare(
     call = prepared(op, dtype)
     check(call(), prepared(plain, torch.float32)(), torch.float16)
     name = f"Kernel: {row}, {'forward + backward' if backward else 'forward'}"
-    measure(name, contender, call if contender == "eager" else graphed(call), flops=flops)
+    measure(name, contender, call if contender == "eager" else graphed(call, DEVICE), flops=flops)
 
 
 def activations(*shape: int) -> Tensor:
-    return torch.randn(shape, device=DEVICE).bfloat16()
+    return torch.randn(shape, device=DEVICE).to(dtype_of("nacre", torch.bfloat16))
 
 
 @directions
-@pytest.mark.parametrize("shape", [(32, 197, 4), (256, 197, 4), (20, 257, 20)], ids=str, scope="module")
+@pytest.mark.parametrize(
+    "shape",
+    [pytest.param((32, 197, 4), marks=pytest.mark.headline), (256, 197, 4), (20, 257, 20)],
+    ids=str,
+    scope="module",
+)
 def test_prefix_attention(shape: tuple[int, int, int], backward: bool, contender: str, measure: Measure) -> None:
     batch, tokens, length = shape
-    compare(
-        f"prefix attention, batch {batch}, {tokens} + {length} keys", contender, measure,
-        lambda qkv, prefix: [prefix_attention(Pair(qkv), Pair(prefix), HEADS).new],
-        lambda qkv, prefix: [stock.attend(qkv, prefix, HEADS)],
-        [activations(batch, tokens, 3 * WIDTH), torch.randn(1, length, 2 * WIDTH, device=DEVICE)],
-        backward, flops=(14 if backward else 4) * batch * tokens * (tokens + length) * WIDTH,
-    )  # fmt: skip
+    qkv = activations(*((1, 5) if REHEARSAL else (batch, tokens)), 3 * WIDTH)
+    with stock.best_backend((*qkv.shape[:2], WIDTH), HEADS, qkv.dtype, DEVICE, backward):
+        compare(
+            f"prefix attention, batch {batch}, {tokens} + {length} keys", contender, measure,
+            lambda qkv, prefix: [prefix_attention(Pair(qkv), Pair(prefix), HEADS).new],
+            lambda qkv, prefix: [stock.attend(qkv, prefix, HEADS)],
+            [qkv, torch.randn(1, length, 2 * WIDTH, device=DEVICE)],
+            backward, flops=(14 if backward else 4) * batch * tokens * (tokens + length) * WIDTH,
+        )  # fmt: skip
 
 
 @directions
@@ -152,19 +160,23 @@ def test_opg(backward: bool, contender: str, measure: Measure) -> None:
 
 @pytest.mark.parametrize("shape", [(32, 32), (375, 500)], ids=str, scope="module")
 def test_crop(shape: tuple[int, int], contender: str, measure: Measure) -> None:
-    """PyTorch resizes one box at a time. Stock replays that as a graph, as if the boxes never changed."""
+    """Stock is the faster of a compiled batched crop and a loop over the boxes, as if the boxes never changed."""
     preprocess, (height, width) = Preprocess(224, 224, [0.5] * 3, [0.5] * 3), shape
     images = torch.randint(256, (48, height, width, 3), dtype=torch.uint8)
     table = preprocess.random_crops(np.full(48, height), np.full(48, width), np.random.default_rng(0))
     table[:, 0] = np.arange(48) * images[0].numel()
     crops = torch.from_numpy(table)
     expected = crop.reference(images.flatten(), crops, preprocess.mean, preprocess.std, 224, False, torch.float32)
-    images, crops = images.to(DEVICE), crops.to(DEVICE)
+    images, plan, crops = images.to(DEVICE), crop.Plan.of(crops, 224, False, DEVICE), crops.to(DEVICE)
 
     def ours() -> Tensor:
-        return preprocess(images.flatten(), crops, True, torch.float16)
+        return crop.launch(images.flatten(), crops, preprocess.mean, preprocess.std, 224, False, torch.float16)
 
-    def plain() -> Tensor:
+    @whole
+    def batched() -> Tensor:
+        return (crop.resized(images.flatten(), plan, 224, False) / 127.5 - 1).half()
+
+    def loop() -> Tensor:
         resized = []
         for image, (_, _, top, left, tall, wide, *_, flip) in zip(images, table.tolist(), strict=True):
             box = image[top : top + tall, left : left + wide].permute(2, 0, 1)[None].float()
@@ -172,7 +184,9 @@ def test_crop(shape: tuple[int, int], contender: str, measure: Measure) -> None:
             resized.append(box.flip(3) if flip else box)
         return torch.cat(resized) / 127.5 - 1
 
-    call = ours if contender == "nacre" else plain
+    call = ours if contender == "nacre" else loop
+    if contender == "stock":
+        call = min(batched, loop, key=lambda way: seconds(way, DEVICE))
     check([call()], [expected], torch.float16)
     row = f"Kernel: crop, resize, flip and normalise, batch 48 of {height} × {width}"
-    measure(row, contender, call if contender == "eager" else graphed(call), images=48)
+    measure(row, contender, call if contender == "eager" else graphed(call, DEVICE), images=48)

@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from bench import timm_predict
 from bench.checks import check
 from bench.conftest import Measure
-from bench.machine import GPU
+from bench.machine import GPU, KERNELS
 from bench.scenario import random_backbone
 from engine import Hardware, Learner, Settings
 
@@ -63,7 +63,7 @@ def scene(tmp_path_factory: pytest.TempPathFactory) -> Scene:
 @contenders
 def test_folder(scene: Scene, contender: str, measure: Measure) -> None:
     if contender == "nacre":
-        learner = Learner.load(scene.run, hardware=Hardware(compile=False))
+        learner = Learner.load(scene.run, hardware=Hardware(compile=False, kernels=KERNELS))
 
         def predict(source: Path) -> list[tuple[str, float]]:
             return [prediction.top[0] for prediction in learner.predict(source, top=1)]
@@ -80,7 +80,11 @@ def test_folder(scene: Scene, contender: str, measure: Measure) -> None:
 
 @contenders
 def test_from_process_start(scene: Scene, contender: str, measure: Measure) -> None:
-    program = ["-m", "engine.predict", "--json"] if contender == "nacre" else ["-P", timm_predict.__file__]
+    program = (
+        ["-m", "engine.predict", "--json", "--kernels", KERNELS]
+        if contender == "nacre"
+        else ["-P", timm_predict.__file__]
+    )
     command = [sys.executable, *program, str(scene.run), str(scene.folder / "00000.jpg")]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
 

@@ -6,14 +6,14 @@ import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from engine.backbone.load import Pretrained
 from engine.errors import NacreError
 from engine.results import RESULTS_FILE, results_of
 from engine.runtime.device import Runtime
@@ -22,6 +22,7 @@ from engine.training import Supervisor
 
 PROGRESS_FILE = "progress.safetensors"
 PAUSED = "interrupted; run the same command again to continue"
+OPTIONS = {"fast": False, "validation": None}  # in an identity only when given, so that other runs keep their folders
 
 
 class Checkpoints(Supervisor):
@@ -72,14 +73,18 @@ class Checkpoints(Supervisor):
         if first and not self.deferring:
             raise KeyboardInterrupt(PAUSED)
 
-    def claim(self, identity: dict[str, Any]) -> None:
-        """Refuses a folder whose checkpoints belong to another run."""
-        self.identity = identity
-        for path in (self.folder / MODEL_FILE, self.folder / PROGRESS_FILE):
-            if path.exists():
-                held = read_description(path).get("run")
-                if difference := "it is a saved model" if held is None else _difference(held, identity):
-                    raise NacreError(f"{self.folder} holds another run ({difference}); give another --out")
+    def claim(self, identity: dict[str, Any], pretrained: Pretrained | None = None) -> set[str]:
+        """Refuses a folder whose checkpoints belong to another run. Returns the weights' hashes that they hold."""
+        self.identity, digests = identity | ({"weights": pretrained.digest} if pretrained else {}), set()
+        for path in filter(Path.exists, (self.folder / MODEL_FILE, self.folder / PROGRESS_FILE)):
+            held = read_description(path).get("run", {})
+            difference = _difference(OPTIONS | held, OPTIONS | identity) if held else "it is a saved model"
+            if not difference and pretrained and not pretrained.answers_to(held["weights"]):
+                difference = "the backbone's weights differ"
+            if difference:
+                raise NacreError(f"{self.folder} holds another run ({difference}); give another --out")
+            digests.add(held["weights"])
+        return digests
 
     def resume(self, task: int) -> dict[str, Tensor] | None:
         path = self.folder / PROGRESS_FILE
@@ -135,7 +140,7 @@ class Checkpoints(Supervisor):
         self.runtime.synchronize()
 
         def work() -> None:
-            with torch.cuda.stream(self.runtime.copy_stream) if self.runtime.gpu else nullcontext():
+            with self.runtime.copying():
                 write(copies)
             copies.clear()
 
@@ -149,8 +154,7 @@ class Checkpoints(Supervisor):
 
 def _difference(held: Mapping[str, Any], wanted: Mapping[str, Any], prefix: str = "") -> str | None:
     """Names the first entry that differs."""
-    wholes = {"data": "the shards differ", "weights": "the backbone's weights differ", "parent": "--from differs",
-              "plan": "the tasks or the class order differ"}  # fmt: skip
+    wholes = {"data": "the shards differ", "parent": "--from differs", "plan": "the tasks or the class order differ"}
     for key in (key for key in wanted if key in held):
         old, new = held[key], wanted[key]
         if isinstance(old, dict) and isinstance(new, dict):

@@ -33,6 +33,8 @@ class TrainCommand:
     """A JSON file with a list of class names for each task, instead of --tasks and --order-seed."""
     order_seed: int | None = 1993
     """Shuffles the sorted class names. None keeps them sorted."""
+    validation: Annotated[float | None, tyro.conf.arg(metavar="SHARE")] = None
+    """Hold out this share of each class's training images, and report on them in place of the test split."""
     seeds: tuple[int, ...] = ()
     """One run for each of these values of --seed, in subfolders of --out, and their mean and spread."""
     order_seeds: tuple[int, ...] = ()
@@ -51,6 +53,8 @@ class TrainCommand:
     def __post_init__(self) -> None:
         require_range(self, "", 1, math.inf, "tasks")
         require_range(self, "", 0, 2**32 - 1, "order_seed", "checkpoint_seconds")
+        if self.validation is not None and not 0 < self.validation < 1:
+            raise ValueError(f"--validation is a share above 0 and below 1, such as 0.2, not {self.validation}")
         if min(self.task_sizes, default=1) < 1:
             raise ValueError("every one of --task-sizes must be at least 1")
         if self.task_sizes and self.task_classes:

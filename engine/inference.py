@@ -71,7 +71,7 @@ def classify(model: Model, inputs: Input | Iterable[Input], top: int) -> Generat
     size = runtime.hardware.eval_batch_size or (GPU_BATCH if runtime.gpu else CPU_BATCH)
     items = _items(inputs)
     with thread_pool() as pool:
-        chunks = iter(lambda: list(itertools.islice(items, size)), [])
+        chunks = itertools.batched(items, size)
         # The pool takes jobs in order, so a batch's pictures are all under way before the job that waits for them.
         started = (pool.submit(_join, chunk, [pool.submit(_read, item) for item in chunk]) for chunk in chunks)
         queue = deque(itertools.islice(started, LOOKAHEAD))
@@ -94,10 +94,14 @@ def _rank(model: Model, batch: _Batch, size: int, top: int) -> list[Iterable[tup
     table[:, FIELDS.index("offset")] = np.cumsum(sizes) - sizes
     # A GPU picks its kernels, and with them its rounding, by the batch's size: there, every batch is full.
     table = table[padded(np.arange(count), size * runtime.gpu)]
-    with advice_if_out_of_memory("lower --eval-batch-size"), torch.compiler.set_stance("force_eager"):
-        pixels, crops = (runtime.upload(torch.from_numpy(array)) for array in (batch.pixels, table))
-        scores = model.method(model.preprocess(pixels, crops, False, runtime.dtype))[:count]
-    scores, labels = scores.cpu().sort(descending=True, stable=True)  # a tie goes to the first class, as in evaluation
+    with (
+        runtime.selected(),
+        advice_if_out_of_memory("lower --eval-batch-size"),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        pixels = runtime.upload(torch.from_numpy(batch.pixels))
+        scores = model.method(model.preprocess(pixels, table, False, runtime))[:count].cpu()
+    scores, labels = scores.sort(descending=True, stable=True)  # a tie goes to the first class, as in evaluation
     require_finite(scores[:, 0].sum())
     return [zip(*row, strict=True) for row in zip(labels[:, :top].tolist(), scores[:, :top].tolist(), strict=True)]
 

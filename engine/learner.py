@@ -40,7 +40,10 @@ class Learner:
     ) -> None:
         file = None if weights is None else Path(weights)
         pretrained = saved.pretrained(file) if saved else load_pretrained(settings.backbone, settings.image_size, file)
-        self.model = Model(settings, pretrained, runtime)
+        with runtime.selected():
+            self.model = Model(settings, pretrained, runtime)
+            if saved:
+                self.model.restore(saved.description["tasks"], saved.tensors())
         # Weights that did not come from the hub are saved with the model.
         self.own_backbone = pretrained if file or (saved and saved.own_backbone) else None
         # What results.json says about where the model came from.
@@ -48,10 +51,10 @@ class Learner:
             "from": saved and str(saved.folder),
             "weights": file and str(file),
             "order_seed": None,
+            "validation": None,
         }
         self.description: dict[str, Any] = {"history": [], "data": []}  # as of the last finished task
         if saved:
-            self.model.restore(saved.description["tasks"], saved.tensors())
             self.description = {key: value for key, value in saved.description.items() if key != "run"}
 
     @classmethod
@@ -100,7 +103,7 @@ class Learner:
         if isinstance(tests, str) or not isinstance(tests, Sequence) or isinstance(classes, str):
             raise NacreError("classes and tests each take a list")
         model = self.model
-        with ExitStack() as stack:
+        with model.runtime.selected(), ExitStack() as stack:
             sources = [stack.enter_context(as_shards(each, progress)) for each in (source, *tests)]
             offered = sources[0].classes
             names = class_order(offered, TrainCommand.order_seed) if classes is None else list(dict.fromkeys(classes))
@@ -154,7 +157,12 @@ class Learner:
             "history": [*self.history, record],
             "data": list(dict.fromkeys([*self.description["data"], *(shards.digest for shards in sources)])),
             "evaluation": scores,
-            "environment": {"config": config, "path": str(runtime), "versions": versions()},
+            "environment": {
+                "config": config,
+                "path": str(runtime),
+                "kernels": runtime.choice.record(),
+                "versions": versions(),
+            },
         }
         return scores
 
@@ -182,7 +190,7 @@ class Learner:
         self._require_classes()
         if split not in ("test", "all"):
             raise NacreError(f'split must be "test" or "all", not {split!r}')
-        with as_shards(source, progress) as shards:
+        with self.model.runtime.selected(), as_shards(source, progress) as shards:
             if split == "all" or not len(shards.test):
                 split, shards = "all", dataclasses.replace(shards, test=np.concatenate([shards.train, shards.test]))
             present = tested_classes(shards)
@@ -208,9 +216,10 @@ class Learner:
         with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as scratch:
             staged = Path(scratch, "model")  # a temporary folder itself is private to its owner
             staged.mkdir()
-            if self.own_backbone:
-                write_backbone(staged, self.own_backbone)
-            write_model(staged, self.model.method.state_dict(), description)
+            with self.model.runtime.selected():
+                if self.own_backbone:
+                    write_backbone(staged, self.own_backbone)
+                write_model(staged, self.model.method.state_dict(), description)
             write_json(staged / RESULTS_FILE, results_of(description))
             staged.rename(target)  # fails if anything has been put there meanwhile
 

@@ -19,6 +19,7 @@ from engine.errors import NacreError
 from engine.features import training_features
 from engine.methods import METHODS
 from engine.methods.base import Method
+from engine.methods.schedule import Schedule
 from engine.results import some_of
 from engine.runtime.device import Runtime
 from engine.settings import Settings
@@ -79,12 +80,17 @@ class Model:
             self.method.begin_task(len(classes))
         self.method.to(self.runtime.device)
 
+    def schedule(self) -> Schedule | None:
+        """The method's for the current task, as the flags change it."""
+        schedule = self.method.schedule()
+        schedule = schedule and schedule.overridden(self.settings, first=self.method.task == 0)
+        return self.method.hastened(schedule) if schedule and self.settings.fast else schedule
+
     def learn(self, task: Task, clock: "Clock", supervisor: Supervisor, progress: bool) -> dict[str, Any]:
         """Learns one task, whose images have been waited for, and returns a record of it."""
         method = self.method
         self.begin(task.classes)
-        schedule = method.schedule()
-        schedule = schedule and schedule.overridden(self.settings, first=method.task == 0)
+        schedule = self.schedule()
         if schedule and len(task.classes) == 1 and progress:
             print(f"task {len(self.tasks)} has one class, which gives no gradient: fitting its classifier only")
         if schedule and (len(task.classes) == 1 or schedule.epochs == 0):

@@ -1,8 +1,9 @@
 """`results.json`, derived from a model's description, and the lines that report it."""
 
+import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from importlib.metadata import version
+from importlib.metadata import distributions
 from typing import Any
 
 from engine import metrics
@@ -13,7 +14,9 @@ RESULTS_VERSION = 1
 
 
 def versions() -> dict[str, str]:
-    return {name: version(name) for name in ("nacre-cil", "torch", "triton", "timm", "webdataset", "pillow")}
+    """Of those that are installed: a checkout also runs uninstalled, and without Triton."""
+    names = ("nacre-cil", "torch", "triton", "timm", "webdataset", "pillow")
+    return {name: found.version for name in names for found in itertools.islice(distributions(name=name), 1)}
 
 
 def results_of(description: Mapping[str, Any]) -> dict[str, Any]:
@@ -38,6 +41,7 @@ def results_of(description: Mapping[str, Any]) -> dict[str, Any]:
         "most_confused": evaluation["most_confused"],
         "config": {**description["settings"], **description["environment"]["config"]},
         "path": description["environment"]["path"],
+        "kernels": description["environment"].get("kernels"),
         "versions": description["environment"]["versions"],
         "hashes": {"weights": description["backbone"]["sha256"], "data": description["data"]},
         "seconds": {phase: round(total, 3) for phase, total in seconds.items()},
@@ -79,5 +83,6 @@ def summary_line(results: Mapping[str, Any]) -> str:
     if results["average_accuracy"] is None:
         return "nothing was evaluated, because there are no test images"
     line = "  ".join(f"{label} {percent(results[key])}" for label, key in SUMMARY.items())
+    line += "  (on held-out training images)" * bool(results["config"].get("validation"))
     untested = results["untested_classes"]
     return line + (f"  (without {some_of(untested)}: no test images)" if untested else "")

@@ -14,6 +14,7 @@ from engine.checkpoints import Checkpoints
 from engine.command import TrainCommand
 from engine.data import tasks
 from engine.data.tasks import Task
+from engine.data.validation import held_out
 from engine.errors import NacreError
 from engine.features import TestSet, tested_classes
 from engine.learner import Learner
@@ -25,7 +26,7 @@ from engine.settings import Settings
 from engine.storage import BACKBONE_FILE, MODEL_FILE, SavedModel, write_backbone
 
 # What may differ from the run named by --from. Anything else would change the meaning of what that run has learnt.
-ADJUSTABLE = ("epochs", "first-epochs", "batch-size", "lr", "weight-decay", "retention", "loss", "seed")
+ADJUSTABLE = ("epochs", "first-epochs", "batch-size", "lr", "weight-decay", "retention", "loss", "seed", "fast")
 
 
 def plan_tasks(command: TrainCommand, classes: tuple[str, ...]) -> list[list[str]]:
@@ -38,9 +39,17 @@ def plan_tasks(command: TrainCommand, classes: tuple[str, ...]) -> list[list[str
 
 class Run:
     def __init__(self, command: TrainCommand, shards: ShardSet, world: World) -> None:
-        self.command, self.shards = command, shards
-        self.sources = [shards, *map(open_shards, command.test_shards)]
+        self.command = command
         self.parent = SavedModel.open(command.parent) if command.parent else None
+        self.sources = [shards, *map(open_shards, command.test_shards)]
+        if command.validation:
+            if self.parent and command.test_shards and self.parent.validation != command.validation:
+                raise NacreError(
+                    f"--from {self.parent.folder} was not trained with --validation {command.validation}, so it may "
+                    "have seen the images that would be held out of --test-shards; leave --test-shards out"
+                )
+            self.sources = [held_out(source, command.validation) for source in self.sources]
+        self.shards = self.sources[0]
         inherited: list[list[str]] = self.parent.description["tasks"] if self.parent else []
         added = plan_tasks(command, shards.classes)
         refuse_known((name for task in added for name in task), inherited)
@@ -55,9 +64,11 @@ class Run:
             raise NacreError(f"--pectp.only-task is beyond the last of the {len(self.plan)} tasks")
         self.runtime = Runtime.choose(command.hardware, method.gpu_precision, world)
         self.speaks = world.rank == 0
-        self.identity = {
+        settings = dataclasses.asdict(self.settings)
+        options = {"fast": settings.pop("fast"), "validation": command.validation}
+        self.identity = {name: value for name, value in options.items() if value} | {  # see `checkpoints.OPTIONS`
             "plan": self.plan,
-            "settings": dataclasses.asdict(self.settings),
+            "settings": settings,
             "precision": command.hardware.precision,
             "data": [source.digest for source in self.sources],
             "parent": self.parent and _digest(self.parent.description),
@@ -110,8 +121,9 @@ class Run:
 
     def _load(self, start: SavedModel | None) -> Learner:
         learner = Learner(self.settings, self.runtime, self.command.weights, start)
-        self.checkpoints.claim(self.identity | {"weights": learner.model.vit.digest})
-        kept = (self.folder / MODEL_FILE).exists() and (self.folder / BACKBONE_FILE).exists()
+        pretrained = learner.model.vit.pretrained
+        held = self.checkpoints.claim(self.identity, pretrained)
+        kept = held == {pretrained.digest} and (self.folder / BACKBONE_FILE).exists()
         if learner.own_backbone and self.speaks and not kept:
             write_backbone(self.folder, learner.own_backbone)
         learner.origin |= {
@@ -120,6 +132,7 @@ class Run:
             "from": self.parent and str(self.parent.folder),
             "tasks": len(self.plan),
             "order_seed": self.command.order_seed,
+            "validation": self.command.validation,
         }
         return learner
 
@@ -132,6 +145,8 @@ class Run:
         try:
             learner = self._load(start)
             self.say(str(self.shards))
+            if self.command.validation:
+                self.say("--validation: those test images are held-out training images, and no test split is read")
             self.say(
                 f"{self.settings.method} on {self.settings.backbone}, {len(self.plan)} task(s), into {self.folder}"
             )

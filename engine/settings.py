@@ -163,6 +163,8 @@ class Settings:
     pool: PoolSettings = PoolSettings()
     coda: CodaSettings = CodaSettings()
     loss: LossSettings = LossSettings()
+    fast: bool = False
+    """Train on a random part of each image's patches, and reuse what is frozen about a few views of it."""
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:
@@ -221,6 +223,8 @@ class Hardware:
     """Images per pass when extracting features. Default: 256 on a GPU, 32 on a CPU."""
     cache_gb: float | None = None
     """Memory for decoded images and frozen features. Default: 40% of the GPU's, or else 25% of the host's."""
+    kernels: Literal["auto", "triton", "library"] = "auto"
+    """auto takes each Triton kernel that passes its first-use check on this GPU; triton never falls back."""
 
     def __post_init__(self) -> None:
         require_range(self, "", 1, math.inf, "accumulate", "eval_batch_size")

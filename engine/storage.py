@@ -78,7 +78,7 @@ def describe(model: Model, own_backbone: bool) -> dict[str, Any]:
     """All that is needed, besides the tensors, to rebuild the model. `own_backbone`: it lies in BACKBONE_FILE."""
     return {
         "settings": dataclasses.asdict(model.settings),
-        "backbone": {"sha256": model.vit.digest, "file": BACKBONE_FILE if own_backbone else None},
+        "backbone": {"sha256": model.vit.pretrained.digest, "file": BACKBONE_FILE if own_backbone else None},
         "preprocess": dataclasses.asdict(model.preprocess),
         "tasks": list(model.tasks),
     }
@@ -101,7 +101,7 @@ def write_summary(folder: Path, description: Mapping[str, Any]) -> None:
 
 def write_backbone(folder: Path, pretrained: Pretrained) -> None:
     """Weights that came from a local file travel with the model."""
-    write_tensors(folder / BACKBONE_FILE, pretrained.model.state_dict(), {})
+    write_tensors(folder / BACKBONE_FILE, pretrained.loaded, {})
 
 
 @dataclass(frozen=True)
@@ -120,6 +120,10 @@ class SavedModel:
         return Settings.from_dict(self.description["settings"])
 
     @property
+    def validation(self) -> float | None:
+        return self.description["environment"]["config"].get("validation")
+
+    @property
     def own_backbone(self) -> bool:
         return self.description["backbone"]["file"] is not None
 
@@ -127,7 +131,7 @@ class SavedModel:
         """The very weights that the model was trained on: from `weights`, its own folder, or the hub."""
         weights = weights or (self.folder / BACKBONE_FILE if self.own_backbone else None)
         pretrained = load_pretrained(self.settings.backbone, self.settings.image_size, weights)
-        if pretrained.digest != self.description["backbone"]["sha256"]:
+        if not pretrained.answers_to(self.description["backbone"]["sha256"]):
             source = weights or f"the hub's {pretrained.name}"
             raise NacreError(f"the weights in {source} are not those that {self.folder} was trained on")
         return pretrained

@@ -47,7 +47,7 @@ def overridden(recipe: Recipe, command: TrainCommand) -> list[str]:
     own |= {"tasks": recipe.tasks, "order_seed": recipe.order_seed}
     given = flags_of(dataclasses.asdict(command.settings)) | flags_of(vars(command))
     changed = [flag for flag, value in flags_of(own).items() if given[flag] != value and flag != "seed"]
-    replacing = [flag for flag in ("task-sizes", "task-classes", "order-seeds") if given[flag]]
+    replacing = [flag for flag in ("task-sizes", "task-classes", "order-seeds", "validation") if given[flag]]
     return [f"--{flag}" for flag in changed + replacing]
 
 

@@ -2,15 +2,13 @@
 
 import math
 import time
-from collections.abc import Iterator
 from contextlib import closing
 
-import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from engine.data.images import padded
+from engine.batches import trunks
 from engine.data.preprocess import Preprocess
 from engine.data.tasks import Task
 from engine.errors import NacreError
@@ -38,29 +36,6 @@ class Supervisor:
 
     def keep(self, task: int, progress: dict[str, Tensor]) -> None:
         """Saves the progress; may raise to end the run."""
-
-
-def batches(
-    task: Task, schedule: Schedule, preprocess: Preprocess, seed: tuple[int, int], first_step: int
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """This rank's (rows, table) for each part of each step. All that is random depends on `seed` and the epoch."""
-    runtime, samples = task.images.runtime, task.images.samples
-    parts, batch = runtime.hardware.accumulate, min(schedule.batch_size, len(samples))
-    # A compiled step keeps the scheduled size even on a smaller task, and so is not compiled again.
-    size = math.ceil((schedule.batch_size if runtime.compiled else batch) / (runtime.world.size * parts))
-    first_epoch, skipped = divmod(first_step, math.ceil(len(samples) / batch))
-    for epoch in range(first_epoch, schedule.epochs):
-        random = np.random.default_rng([*seed, epoch])
-        order = random.permutation(len(samples))
-        crops = preprocess.random_crops(samples["height"], samples["width"], random)
-        keys = random.integers(2**32, size=len(samples))
-        for start in range(skipped * batch if epoch == first_epoch else 0, len(samples), batch):
-            chosen = order[start : start + batch]
-            for part in range(parts):
-                real = runtime.world.share(chosen, size, part, parts)
-                rows = padded(real, size if runtime.graphed or runtime.compiled else 1)
-                global_size = len(chosen) * (np.arange(len(rows)) < len(real))
-                yield rows, np.column_stack([crops[rows], task.labels[rows], global_size, keys[rows]])
 
 
 def train_task(
@@ -92,9 +67,7 @@ def train_task(
             supervisor.keep(number, {"log": log.table(), **state, **{f"method.{k}": v for k, v in learnt.items()}})
 
         first = len(log)
-        feed = task.images.feed(
-            batches(task, schedule, preprocess, (method.settings.seed, number), first), preprocess, True
-        )
+        feed = trunks(task, schedule, preprocess, (method.settings.seed, number), first, stepper.prepare)
         interval = 32 if runtime.gpu else 1
         bar = tqdm(
             total=total, initial=first, desc=f"task {number + 1}", unit="step", leave=False, disable=not progress

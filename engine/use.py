@@ -1,6 +1,5 @@
 """What the commands that use a finished model share: its flags, loading it (and only then PyTorch), and printing."""
 
-import atexit
 import gc
 import math
 import os
@@ -26,7 +25,7 @@ class ModelFlags:
     """A local copy of the backbone's weights, instead of timm's download."""
 
     def hardware(self) -> Hardware:
-        return Hardware(device="cpu")
+        return Hardware(device="cpu", kernels="library")
 
     def load(self) -> "Learner":
         from engine.learner import Learner
@@ -42,19 +41,22 @@ class InferenceFlags(ModelFlags):
     """Default: fp32 on a CPU, and the method's own 16-bit format on a GPU."""
     eval_batch_size: int | None = None
     """Images per pass."""
+    kernels: Literal["auto", "triton", "library"] = "auto"
+    """auto takes each Triton kernel that passes its first-use check on this GPU; triton never falls back."""
 
     def __post_init__(self) -> None:
         require_range(self, "", 1, math.inf, "eval_batch_size")
 
     def hardware(self) -> Hardware:
         """Compiling would take longer than most of these commands run."""
-        return Hardware(self.device, self.precision, compile=False, eval_batch_size=self.eval_batch_size)
+        return Hardware(
+            self.device, self.precision, compile=False, eval_batch_size=self.eval_batch_size, kernels=self.kernels
+        )
 
 
 def collect_seldom() -> None:
-    """Searching PyTorch's objects for cycles, while it is imported and at exit, is a third of one prediction."""
+    """Searching PyTorch's objects for cycles, while it is imported, is a good part of one prediction."""
     gc.set_threshold(1_000_000)
-    atexit.register(gc.freeze)
 
 
 def say(line: str) -> None:

@@ -1,7 +1,8 @@
 """Compiles every kernel configuration for a GPU that need not be present, and checks what the results use.
 
     python kernels/compile_ahead.py build 90 OUT    writes a cubin per configuration, and OUT/kernels.json
-    python kernels/compile_ahead.py check OUT       fails on a spill, or on more shared memory than the chip has
+    python kernels/compile_ahead.py check OUT       fails on a spill, on more shared memory than the chip has, and on
+                                                    a 16-bit product without tensor cores or asynchronous loads
 
 The ops are called as the engine calls them, and each launch is compiled instead of run. So the tiles, argument types
 and alignment hints are exactly those of a real run.
@@ -14,7 +15,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -23,7 +24,22 @@ from triton.compiler import ASTSource
 
 from nacre_kernels import add_norm, crop, mlp, opg, prefix_attention
 
-SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most that one block may ask for
+
+class Chip(NamedTuple):
+    shared_kb: int  # the most that one block may ask for
+    products: str  # its tensor-core instruction, in PTX
+    mlp_loads: str  # the asynchronous load of a descriptor's tile; attention's pointers always take COPY
+
+
+COPY, TMA = "cp.async.cg", "cp.async.bulk.tensor"
+CHIPS = {
+    80: Chip(163, "mma.sync", COPY),
+    86: Chip(99, "mma.sync", COPY),
+    89: Chip(99, "mma.sync", COPY),
+    90: Chip(227, "wgmma.mma_async", TMA),
+    100: Chip(227, "tcgen05.mma", TMA),
+    120: Chip(99, "mma.sync", TMA),
+}
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -47,6 +63,7 @@ def launch_attention(dtype: torch.dtype) -> Iterator[str]:
     # tokens, prefix length, head width, queries, which inputs are paired
     cases = [(197, 0, 64, 197, ""), (197, 4, 64, 197, "prefix"), (197, 4, 64, 1, "qkv"), (202, 0, 64, 202, "qkv")]
     cases += [(257, 20, 64, 257, ""), (577, 5, 64, 577, ""), (197, 5, 32, 197, ""), (197, 5, 128, 197, "")]
+    cases += [(79, 4, 64, 79, "prefix"), (84, 0, 64, 84, "qkv")]  # --fast
     for tokens, length, head, queries, paired in cases:
         qkv = torch.empty(2, tokens, 36 * head, dtype=dtype)
         prefix = torch.empty(1, length, 24 * head, dtype=dtype) if length else None
@@ -99,14 +116,22 @@ def launch_crop(dtype: torch.dtype) -> Iterator[str]:
 LAUNCHERS = (launch_attention, launch_add_norm, launch_mlp, launch_opg, launch_crop)
 
 
+def needs(name: str, kernel: Any, dtype: torch.dtype, chip: Chip) -> list[str]:
+    """The instructions without which the kernel is slow. Only a loop has later tiles to load meanwhile."""
+    source = kernel.asm["ttir"]
+    if dtype == torch.float32 or "tt.dot" not in source:
+        return []
+    return [chip.products, *[chip.mlp_loads if name.startswith("mlp") else COPY] * ("scf.for" in source)]
+
+
 def build(arch: int, out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
-    driver, compiled, records = AbsentDriver(arch), [], []
+    driver, compiled, records, seen = AbsentDriver(arch), [], [], set()
 
     def compile_instead(*, fn: Any, compile: dict[str, Any], **_: Any) -> bool:
         source = ASTSource(fn.jit_function, compile["signature"], compile["constants"], compile["configs"][0])
         options = json.loads(compile["specialization_data"])["options"]
-        options = {name: options[name] for name in ("num_warps", "num_stages", "maxnreg")}
+        options = {name: options[name] for name in ("num_warps", "num_stages", "maxnreg", "enable_fp_fusion")}
         compiled.append((f"{fn.module.rpartition('.')[2]}.{fn.name}", triton.compile(source, driver.target, options)))
         return True
 
@@ -116,25 +141,41 @@ def build(arch: int, out: Path) -> None:
         for case in launcher(dtype):
             while compiled:
                 name, kernel = compiled.pop(0)
+                if kernel.hash in seen:
+                    continue
+                seen.add(kernel.hash)
                 cubin = out / f"{len(records):03}-{name}.cubin"
                 cubin.write_bytes(kernel.asm["cubin"])
-                records.append({"cubin": cubin.name, "case": f"{dtype}, {case}", "shared": kernel.metadata.shared})
+                cubin.with_suffix(".ptx").write_text(kernel.asm["ptx"])
+                records.append({
+                    "cubin": cubin.name, "case": f"{dtype}, {case}", "shared": kernel.metadata.shared,
+                    "scratch": kernel.metadata.global_scratch_size, "needs": needs(name, kernel, dtype, CHIPS[arch]),
+                })  # fmt: skip
     (out / "kernels.json").write_text(json.dumps({"arch": arch, "kernels": records}, indent=1))
 
 
 def check(out: Path) -> int:
     built, failures = json.loads((out / "kernels.json").read_text()), 0
     for kernel in built["kernels"]:
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", out / kernel["cubin"]]
-        usage = {key: int(n) for key, n in re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True))}
-        spilled, shared = usage["STACK"] + usage["LOCAL"], kernel["shared"]
-        failed = spilled > 0 or shared > SHARED_MEMORY[built["arch"]]
-        failures += failed
-        print(
-            f"{'FAIL' if failed else 'ok  '} {kernel['cubin']} ({kernel['case']}): "
-            f"{usage['REG']} registers, {spilled} bytes spilled, {shared} bytes shared"
+        cubin, shared = out / kernel["cubin"], kernel["shared"]
+        report = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin], text=True
         )
-    print(f"sm_{built['arch']}: {failures} of {len(built['kernels'])} kernels spill or exceed the shared memory")
+        usage, code = (
+            {key: int(n) for key, n in re.findall(r"(\w+):(\d+)", report)},
+            cubin.with_suffix(".ptx").read_text(),
+        )
+        faults, spilled = (
+            [f"no {name}" for name in kernel["needs"] if name not in code],
+            usage["STACK"] + usage["LOCAL"],
+        )
+        faults += [f"{spilled} bytes spilled"] * (spilled > 0)
+        faults += ["too much shared memory"] * (shared > 1024 * CHIPS[built["arch"]].shared_kb)
+        faults += ["needs an allocator"] * (kernel["scratch"] > 0)
+        failures += bool(faults)
+        facts = ", ".join([f"{usage['REG']} registers", f"{shared} bytes shared", *(faults or kernel["needs"])])
+        print(f"{'FAIL' if faults else 'ok  '} {kernel['cubin']} ({kernel['case']}): {facts}")
+    print(f"sm_{built['arch']}: {failures} of {len(built['kernels'])} kernels fail")
     return 1 if failures or not built["kernels"] else 0
 
 

@@ -1,10 +1,9 @@
-import os
-
+import huggingface_hub
 import pytest
-import torch
 from hypothesis import settings
 from safetensors.torch import save_file
 
+from bench.machine import GPU, KERNELS
 from bench.scenario import random_backbone
 from data_shards.pack import pack
 from engine.train import main
@@ -13,15 +12,22 @@ from tests.commands import write_photos
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
 
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("gpu") and (INTERPRETED or not torch.cuda.is_available()):
+        if item.get_closest_marker("gpu") and not GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
-        elif item.get_closest_marker("kernels") and not (INTERPRETED or torch.cuda.is_available()):
-            item.add_marker(pytest.mark.skip(reason="needs a GPU or TRITON_INTERPRET=1"))
+        elif item.get_closest_marker("kernels") and KERNELS != "triton":
+            item.add_marker(pytest.mark.skip(reason="needs an Ampere or newer GPU, or TRITON_INTERPRET=1"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_earlier_verdicts(tmp_path_factory):
+    """The kernels' first-use check runs anew, and stays out of the user's cache. Downloaded weights are still found."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(scope="session")

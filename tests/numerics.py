@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from bench.checks import error
-from nacre_kernels.dispatch import INTERPRETED
+from nacre_kernels.language import INTERPRETED
+from nacre_kernels.measure import TOLERANCE, error
 
 DEVICE = "cuda" if torch.cuda.is_available() and not INTERPRETED else "cpu"
 DTYPES = [
@@ -12,8 +12,6 @@ DTYPES = [
     pytest.param(torch.float16, id="fp16"),
     pytest.param(torch.bfloat16, id="bf16", marks=pytest.mark.gpu),
 ]
-# A few roundings of each format.
-TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 
 def assert_close(actual, expected, dtype):

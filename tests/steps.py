@@ -4,12 +4,14 @@ from contextlib import closing
 
 import torch
 
-from bench.checks import error, flat
+from bench.checks import flat
+from bench.machine import KERNELS
 from bench.scenario import RandomBatch, model_at, stock_twin
 from engine.model import method_type
 from engine.runtime.device import Runtime
 from engine.runtime.step import Stepper
 from engine.settings import Hardware
+from nacre_kernels.measure import error
 from tests.numerics import DEVICE
 
 
@@ -18,7 +20,7 @@ def stock_steps(model, schedule, batches, dtype):
     names = sorted(stock.trained)
     start, steps = flat(stock.trained[name] for name in names), []
     for batch in batches:
-        batch.share_dropout_with(stock)
+        batch.share_chance_with(stock, schedule)
         step = {"loss": stock.step(batch.images, batch.labels).cpu()}
         step["gradients"] = {name: stock.trained[name].grad.cpu().clone() for name in names}
         step["movement"] = flat(stock.trained[name] for name in names) - start
@@ -34,7 +36,7 @@ def engine_steps(model, schedule, batches):
     start = flat(trained.values())
     with closing(Stepper(method, schedule)) as stepper:
         for batch in batches:
-            row = stepper.step(batch.parts(runtime.dtype, padded_to=len(batches[0].labels)), schedule.lr)
+            row = stepper.step(batch.parts(stepper, padded_to=len(batches[0].labels)), schedule.lr)
             runtime.synchronize()
             step = dict(zip(stepper.columns, row.cpu(), strict=True))
             optimizer = stepper.optimizer
@@ -55,17 +57,17 @@ def errors(steps, expected):
     return {key: error(joined(steps, key), joined(expected, key)) for key in expected[0]}
 
 
-def set_up(settings, task, precision, sizes):
-    hardware = Hardware(device=DEVICE, precision=precision)
+def set_up(settings, task, precision, sizes, kernels=KERNELS):
+    hardware = Hardware(device=DEVICE, precision=precision, kernels=kernels)
     model = model_at(task, settings, Runtime.choose(hardware, method_type(settings.method).gpu_precision))
     side, device = model.vit.image_size, model.runtime.device
-    schedule = model.method.schedule().overridden(settings, first=task == 0)
+    schedule = model.schedule()
     return model, schedule, [RandomBatch.draw(size, side, device, seed) for seed, size in enumerate(sizes)]
 
 
-def assert_steps_match(settings, task, sizes=(3, 3, 3, 2), adjust=None):
+def assert_steps_match(settings, task, sizes=(3, 3, 3, 2), adjust=None, kernels=KERNELS):
     """In fp32. The last batch is ragged, and the engine gets it padded. `adjust` first changes the method in place."""
-    model, schedule, batches = set_up(settings, task, "fp32", sizes)
+    model, schedule, batches = set_up(settings, task, "fp32", sizes, kernels)
     if adjust:
         with torch.no_grad():
             adjust(model.method)

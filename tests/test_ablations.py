@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from bench.checks import error
 from bench.scenario import disturb
 from engine.settings import RETENTION_TERMS, LossSettings, PearlSettings, PectpSettings, PoolSettings, Settings
+from nacre_kernels.measure import error
 from tests.commands import read_results
 from tests.steps import assert_steps_match, set_up
 

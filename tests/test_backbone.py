@@ -4,13 +4,13 @@ import pytest
 import timm
 import torch
 
-from bench.checks import error
 from bench.scenario import random_backbone
 from engine.backbone.load import load_pretrained
 from engine.backbone.vit import FrozenViT
 from engine.errors import NacreError
 from engine.runtime.device import Runtime
 from engine.settings import Hardware
+from nacre_kernels.measure import error
 
 CPU = Runtime.choose(Hardware(device="cpu"), "fp16")
 

@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 from sklearn.linear_model import LogisticRegression
 from sklearn.linear_model import Ridge as SklearnRidge
 
+from engine.heads.gram import Gram
 from engine.heads.linear import LinearClassifier
 from engine.heads.prototypes import Prototypes
 from engine.heads.ridge import Ridge
+from nacre_kernels.measure import error
 
 
 def blobs(classes, each, seed):
@@ -68,6 +70,32 @@ def test_a_one_class_task_keeps_the_penalty():
     before = head.penalty.item()
     teach(head, *blobs(1, 20, 1))
     assert head.penalty == before
+
+
+@pytest.mark.parametrize(
+    ("count", "penalty", "factored"),
+    [(40, 1e-4, None), (40, 10, None), (600, 0.1, torch.float32), (600, 1e-4, torch.float64)],
+    ids=["few images at the floor", "few images", "many images", "many images at the floor"],
+)
+def test_the_cheap_inverses_give_the_fp64_solution(count, penalty, factored, monkeypatch):
+    torch.manual_seed(0)
+    h = torch.relu((torch.randn(count, 64) + 1) @ torch.randn(64, 1100)).double()
+    y, gram = torch.eye(4).double()[torch.arange(count) % 4], Gram(torch.empty(0).double(), 1100)
+    gram.add(h)
+    penalty, whole = penalty * gram.mean_diagonal(), []
+    for name in ("cholesky", "cholesky_ex"):
+        factor = getattr(torch.linalg, name)
+        monkeypatch.setattr(torch.linalg, name, lambda a, f=factor: whole.extend([a.dtype] * (len(a) == 1100)) or f(a))
+    assert error(gram.solve(h.T @ y, penalty).T, torch.tensor(solve(h.numpy(), y.numpy(), penalty.item()))) < 1e-7
+    assert whole == [factored] * bool(factored)
+
+
+def test_columns_that_hide_the_rank_do_not_fool_the_solver():
+    torch.manual_seed(0)
+    h, y, gram = torch.rand(400, 1100).double(), torch.rand(400, 2).double(), Gram(torch.empty(0).double(), 1100)
+    h[20:, :300] = 0
+    gram.add(h)
+    assert error(gram.solve(h.T @ y, h.new_ones(())).T, torch.tensor(solve(h.numpy(), y.numpy(), 1))) < 1e-7
 
 
 def test_the_gram_matrix_is_stored_as_about_one_triangle():

@@ -6,13 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from bench.checks import error
 from bench.scenario import disturb, random_backbone, stock_twin
 from engine.heads.linear import LinearClassifier
 from engine.methods.schedule import ADAPTATION
 from engine.model import Model
 from engine.runtime.device import Runtime
 from engine.settings import Hardware, PectpSettings, PoolSettings, Settings
+from nacre_kernels.measure import error
 
 SMALL = Settings(backbone="test_vit", image_size=32, ridge_width=64)
 CPU = Runtime.choose(Hardware(device="cpu"), "fp16")

@@ -8,9 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from bench.scenario import RandomBatch, model_at
 from data_shards.decode import decode
 from engine import Learner
+from engine.backbone.patches import SomePatches
 from engine.checkpoints import Checkpoints
 from engine.methods import METHODS
-from engine.methods.base import Batch
 from engine.model import Model
 from engine.runtime.device import Runtime
 from engine.settings import Hardware, PoolSettings, Settings
@@ -119,11 +119,12 @@ def test_a_step_can_be_captured_and_trains_what_it_lists(variant, task):
     pool = PoolSettings(True, 0.9) if variant[1:] else PoolSettings()
     method = model_at(task, Settings(variant[0], "test_vit", 32, ridge_width=64, pool=pool), CPU).method
     if method.schedule():
-        images, targets = next(RandomBatch.draw(2, 32, CPU.device).parts(torch.float32))
+        images, targets = RandomBatch.draw(2, 32, CPU.device).packed(torch.float32)
         with NoHostWork(), torch.device("meta"):  # a tensor made without a device cannot mix with the others
             with torch.no_grad():
+                method.trunk(SomePatches(images, targets[:, 2], 0.5))
                 trunk = method.trunk(images)
-            loss, signal = method.loss(trunk, Batch.unpack(targets))
+            loss, signal = method.loss(trunk, method.batch(targets))
             loss.backward()
             with torch.no_grad():
                 method.feed_back(signal)

@@ -16,7 +16,7 @@ from engine.errors import NacreError
 from engine.runtime.device import Runtime
 from engine.storage import SavedModel
 from tests.commands import read_results, run_module, write_photos
-from tests.launched.launchers import finish, torchrun
+from tests.launched.launchers import deepspeed, finish, torchrun
 from tests.models import assert_same_tensors
 
 STEP = "engine.runtime.step:Stepper.step"
@@ -85,14 +85,15 @@ def test_a_signal_saves_the_very_step_and_a_full_disk_loses_nothing(attempts):
     assert_same_run(root / "stopped", root / "calm")
 
 
-def test_sigterm_to_a_launcher_saves_a_checkpoint(shards, small_flags, tmp_path):
-    process = torchrun(2, "engine.train", "--shards", shards, *small_flags, "--epochs", 10**6, "--out", tmp_path)
+@pytest.mark.parametrize("launcher", [torchrun, deepspeed])
+def test_sigterm_to_a_launcher_saves_a_checkpoint(shards, small_flags, tmp_path, launcher):
+    process = launcher(2, "engine.train", "--shards", shards, *small_flags, "--epochs", 10**6, "--out", tmp_path)
     seen = ""
     while "loss=" not in seen:
         seen += process.stdout.readline()
         assert process.poll() is None, seen
     process.terminate()
-    finish(process, status=None)
+    finish(process, status=None, timeout=60)  # which also waits for the ranks, as they hold its output
     assert len(load_file(tmp_path / "progress.safetensors")["log"]) > 0
 
 

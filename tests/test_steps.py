@@ -5,8 +5,11 @@ import dataclasses
 import pytest
 import torch
 
+from bench.machine import KERNELS, STOCK_DTYPE
+from engine.runtime.device import Runtime
+from engine.runtime.kernels import Choice
 from engine.settings import LossSettings, PoolSettings, Settings
-from nacre_kernels.dispatch import INTERPRETED
+from nacre_kernels.language import INTERPRETED
 from tests.numerics import DEVICE
 from tests.steps import assert_steps_match, engine_steps, errors, set_up, stock_steps
 
@@ -36,6 +39,8 @@ CASES = {
     **{f"{name}-encoded": ({"method": name, "pool": ENCODED}, 2) for name in POOLS},
     **{name: ({"method": name}, 0) for name in APER},
 }
+FAST = ["pearl", "pearl-first", "pearl-opg", "pectp", *POOLS, *APER, "ease"]
+CASES |= {f"{name}-fast": (CASES[name][0] | {"fast": True}, CASES[name][1]) for name in FAST}
 MAIN = ["pearl", "pearl-opg", "pectp"]
 BASELINES = [*POOLS, *APER, "ease"]
 # A gradient through the stream itself, prefixes shared and per image, prompts carried upwards, and attention alone.
@@ -47,8 +52,8 @@ def case(name, base):
     return dataclasses.replace(base, **changes), task
 
 
-def assert_no_worse_than_autocast(name, base, precision, sizes):
-    model, schedule, batches = set_up(*case(name, base), precision, sizes)
+def assert_no_worse_than_autocast(name, base, precision, sizes, kernels=KERNELS):
+    model, schedule, batches = set_up(*case(name, base), precision, sizes, kernels)
     exact = stock_steps(model, schedule, batches, torch.float32)
     stock = errors(stock_steps(model, schedule, batches, model.runtime.dtype), exact)
     ours = errors(engine_steps(model, schedule, batches), exact)
@@ -73,12 +78,32 @@ def test_other_position_embeddings_and_layer_scale(name, backbone):
     assert_steps_match(*case(name, Settings(backbone=backbone, image_size=32)), sizes=(2,))
 
 
+@pytest.mark.skipif(INTERPRETED or DEVICE != "cpu", reason="the CPU path")
+@pytest.mark.parametrize(("name", "precision"), [("pearl", "fp16"), ("pectp-defaults", "bf16")])
+def test_the_library_path_in_16_bits(name, precision):
+    assert_no_worse_than_autocast(name, SMALL, precision, (2, 2, 1))
+
+
+@pytest.mark.skipif(INTERPRETED or DEVICE != "cpu", reason="the CPU path")
+@pytest.mark.parametrize("name", ["pearl-fast", "pectp-fast"])
+def test_the_library_path_compiles_whole(name, monkeypatch):
+    choose = Runtime.choose
+    monkeypatch.setattr(Runtime, "choose", lambda *args: dataclasses.replace(choose(*args), compiled=True))
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        assert_steps_match(*case(name, SMALL), sizes=(2, 2))
+
+
 @pytest.mark.kernels
 @pytest.mark.skipif(not INTERPRETED, reason="needs TRITON_INTERPRET=1")
 class TestInterpreted:
     @pytest.mark.parametrize("name", [*MAIN, "pearl-first"])
     def test_fp32(self, name):
         assert_steps_match(*case(name, dataclasses.replace(SMALL, image_size=32)), sizes=(2, 2, 1))
+
+    @pytest.mark.parametrize("op", ["prefix_attention", "add_norm", "mlp", "opg"])
+    def test_the_other_kernels_work_beside_one_that_is_replaced(self, op, monkeypatch):
+        monkeypatch.setattr("engine.runtime.device.choose_kernels", lambda *_: Choice({op: "wrong"}))
+        assert_steps_match(*case("pearl-opg-fast", dataclasses.replace(SMALL, image_size=32)), sizes=(2,))
 
     @pytest.mark.parametrize("name", NEW_KERNEL_USE)
     def test_baselines(self, name):
@@ -108,5 +133,11 @@ class TestCompiledAndGraphed:
         ],
     )
     def test_16_bits(self, name, precision):
+        if precision == "bf16" and torch.bfloat16 != STOCK_DTYPE:
+            pytest.skip("this GPU has no bf16")
         sizes = (32, 32, 32, 32, 11) if name == "pectp" else (8, 8, 8, 8, 5)  # 32 is enough for two lanes
         assert_no_worse_than_autocast(name, FULL_SIZE, precision, sizes)
+
+    @pytest.mark.parametrize("name", ["pearl", "pectp-defaults"])
+    def test_the_library_path(self, name):
+        assert_no_worse_than_autocast(name, FULL_SIZE, "fp16", (8, 8, 8, 8, 5), "library")

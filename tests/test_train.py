@@ -29,6 +29,7 @@ def test_a_run_in_its_own_process(shards, small_flags, tmp_path):
     results = read_results(run)
     assert "path: CPU, fp32, PyTorch reference ops, not compiled" in done.stdout
     assert "step" in done.stderr  # the progress bar
+    assert "leak" not in done.stderr
     for accuracy in results["curve"]:
         assert f"{accuracy:.2f}%" in done.stdout
 

@@ -10,20 +10,11 @@ import torch.nn.functional as F
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
-from engine.methods.schedule import Schedule
+from bench.stock.attention import attend
+from engine.methods.schedule import FAST_PATCHES, Schedule
 from engine.settings import Settings
 
 Masks = Callable[[int, int], Tensor]  # (block, tokens) to dropout's mask
-
-
-def attend(qkv: Tensor, prefix: Tensor | None, heads: int) -> Tensor:
-    batch, tokens, _ = qkv.shape
-    q, k, v = qkv.view(batch, tokens, 3, heads, -1).permute(2, 0, 3, 1, 4)
-    if prefix is not None:
-        extra = prefix.to(k.dtype).view(prefix.shape[0], prefix.shape[1], 2, heads, -1).permute(2, 0, 3, 1, 4)
-        extra_k, extra_v = extra.expand(-1, batch, -1, -1, -1)
-        k, v = torch.cat([extra_k, k], dim=2), torch.cat([extra_v, v], dim=2)
-    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(batch, tokens, -1)
 
 
 def block_forward(
@@ -91,11 +82,16 @@ class Stock(nn.Module):
         self.trained: dict[str, nn.Parameter] = {}  # by the engine's names
         self.adapters: nn.ModuleList | None = None
         self.masks: Masks | None = None  # replaces F.dropout, to compare a first task exactly
+        self.patches: Tensor | None = None  # [batch, count]: the only ones that a step sees, to compare with --fast
+        self.shares_trunk = False  # whether the blocks that the two passes have in common run once
         terms = settings.retention_terms(self.default_terms)
         self.terms = {term: getattr(settings.loss, term.replace("-", "_")) for term in terms}
         self.pooled = any(term not in ("ipg", "opg-logit") for term in terms)
         self.block, self.embed = self.compiled(block_forward), self.compiled(self._embed)
         self.build()
+        for layer in self.modules() if tuned else ():  # autocast would otherwise round them again on every pass
+            if isinstance(layer, nn.Linear | nn.Conv2d) and not layer.weight.requires_grad:
+                layer.to(dtype)
 
     def build(self) -> None:
         """Takes what the method needs from `state`."""
@@ -136,8 +132,19 @@ class Stock(nn.Module):
         device = self.vit.pos_embed.device.type
         return torch.autocast(device, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
 
-    def _embed(self, images: Tensor) -> Tensor:
-        return self.vit._pos_embed(self.vit.patch_embed(images))
+    def _embed(self, images: Tensor, whole: bool = False) -> Tensor:
+        x, leading = self.vit._pos_embed(self.vit.patch_embed(images)), self.vit.num_prefix_tokens
+        if whole or self.patches is None:
+            return x
+        return torch.cat([x[:, :leading], x[:, leading:].take_along_dim(self.patches[..., None], dim=1)], dim=1)
+
+    def trunk(self, images: Tensor, depth: int, whole: bool = False) -> Tensor:
+        """The input of block `depth`, with no prompt below it."""
+        with self.autocast():
+            x = self.embed(images, whole)
+            for n, block in enumerate(self.vit.blocks[:depth]):
+                x = self.block(block, x, None, self.adapters[n] if self.adapters else None, False, None, x.shape[1])
+        return x
 
     def forward(
         self,
@@ -146,13 +153,14 @@ class Stock(nn.Module):
         prompts: Tensor | None = None,
         dropout: bool = False,
         keep_from: int | None = None,
+        start: int = 0,
     ) -> tuple[Tensor, list[Tensor]]:
-        """The feature, and the whole outputs of the blocks from `keep_from` on."""
+        """The feature, and the whole outputs of the blocks from `keep_from` on. With `start`, `images` is a `trunk`."""
         outputs = []
         with self.autocast():
-            x = self.embed(images)
+            x = images if start else self.embed(images)
             tokens, rows = x.shape[1], {} if prompts is None else dict(enumerate(prompts.unbind()))
-            for n, block in enumerate(self.vit.blocks):
+            for n, block in enumerate(self.vit.blocks[start:], start):
                 mask = self.masks(n, x.shape[1]) if dropout and self.masks else dropout
                 adapter = self.adapters[n] if self.adapters else None
                 x = self.block(block, x, (prefixes or {}).get(n), adapter, mask, rows.get(n), tokens)
@@ -164,6 +172,7 @@ class Stock(nn.Module):
         loss = self.terms.get("ipg", 0) * change.square().mean()
         if self.pooled:
             pooled = opg([a - b for a, b in zip(new, old, strict=True)], self.terms)
+            pooled = pooled if self.patches is None else pooled / FAST_PATCHES
             loss = loss + pooled / (new[0].shape[0] * len(new) * self.settings.loss.opg_divisor)
         if "opg-logit" in self.terms:
             loss = loss + self.terms["opg-logit"] * kl(logits[0] / 2, logits[1].detach() / 2)

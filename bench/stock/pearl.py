@@ -50,10 +50,12 @@ class StockPearl(StockAdapter):
             feature, _ = self(images, self.by_block(encoded), dropout=True)
             return F.cross_entropy(self.scale * cos(feature, self.rows), labels)
         mixed = self.alpha * self.memory + (1 - self.alpha) * encoded
-        keep_from = len(self.vit.blocks) - len(mixed) if self.pooled else None
+        fork = len(self.vit.blocks) - len(mixed)
+        where = {"keep_from": fork if self.pooled else None, "start": fork if self.shares_trunk else 0}
         with torch.no_grad():
-            old = self(images, self.by_block(self.memory), keep_from=keep_from)
-        loss, self.mae = self.judge(*self(images, self.by_block(mixed), keep_from=keep_from), *old, mixed, labels)
+            x = self.trunk(images, fork) if where["start"] else images
+            old = self(x, self.by_block(self.memory), **where)
+        loss, self.mae = self.judge(*self(x, self.by_block(mixed), **where), *old, mixed, labels)
         return loss
 
     def _judge(

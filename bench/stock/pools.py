@@ -61,7 +61,7 @@ class StockPool(Stock):
 
     def feature(self, images: Tensor, training: bool = False) -> tuple[Tensor, Tensor]:
         with torch.no_grad():
-            query = self(images)[0]
+            query = self.vit.norm(self.trunk(images, len(self.vit.blocks), whole=True)[:, 0])
         chosen, match = self.choose(query, training)
         return self.prompted(images, chosen), match
 

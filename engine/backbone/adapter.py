@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from engine.backbone.chance import draws
 from nacre_kernels.mlp import MlpWeights
 
 BOTTLENECK = 64
@@ -39,19 +40,9 @@ class AdapterWeights(NamedTuple):
         )
 
 
-def _scramble(x: Tensor) -> Tensor:
-    """A 32-bit integer hash, in int64."""
-    for _ in range(2):
-        x = x & 0xFFFFFFFF
-        x = (x ^ (x >> 16)) * 0x45D9F3B
-    x = x & 0xFFFFFFFF
-    return x ^ (x >> 16)
-
-
 def survivors(keys: Tensor, tokens: int) -> Tensor:
-    """Dropout's mask [images, tokens, BOTTLENECK]. It depends on each image's key alone, not on its batch or rank."""
-    units = torch.arange(tokens * BOTTLENECK, device=keys.device).view(tokens, BOTTLENECK)
-    return _scramble(_scramble(keys)[:, None, None] + units) >= int(DROPOUT * 2**32)
+    """Dropout's mask [images, tokens, BOTTLENECK]."""
+    return draws(keys, tokens * BOTTLENECK).unflatten(1, (tokens, BOTTLENECK)) >= int(DROPOUT * 2**32)
 
 
 class Adapters(nn.Module):

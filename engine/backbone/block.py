@@ -8,7 +8,7 @@ from torch import Tensor
 
 from engine.backbone.adapter import AdapterWeights
 from nacre_kernels.add_norm import Stream, add_in_block, end_block
-from nacre_kernels.dispatch import uses_triton
+from nacre_kernels.dispatch import Kernels
 from nacre_kernels.linear import dense
 from nacre_kernels.mlp import MlpWeights, mlp
 from nacre_kernels.pair import Pair, lift
@@ -25,9 +25,10 @@ class BlockWeights(NamedTuple):
     mlp: MlpWeights
     heads: int
     eps: float
+    kernels: Kernels
 
     @staticmethod
-    def fold(block: Any, device: torch.device, dtype: torch.dtype) -> "BlockWeights":
+    def fold(block: Any, device: torch.device, dtype: torch.dtype, kernels: Kernels) -> "BlockWeights":
         def folded(layer: Any, norm: Any = None, scale: Any = None) -> tuple[Tensor, Tensor]:
             weight = layer.weight.to(device)
             bias = weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.to(device)
@@ -41,11 +42,10 @@ class BlockWeights(NamedTuple):
         return BlockWeights(
             *folded(block.attn.qkv, block.norm1),
             *folded(block.attn.proj, scale=block.ls1),
-            MlpWeights(
-                *folded(block.mlp.fc1, block.norm2), down.T.contiguous() if uses_triton(down) else down.T, down_bias
-            ),
+            MlpWeights(*folded(block.mlp.fc1, block.norm2), down.T.contiguous() if kernels.mlp else down.T, down_bias),
             block.attn.num_heads,
             block.norm1.eps,
+            kernels,
         )
 
 
@@ -66,10 +66,10 @@ def run_block(
     """
     # These two products are taken half by half: the backward pass keeps what lies between them, but not its old half.
     qkv = stream.normed.map(lambda half: dense(half, weights.qkv, weights.qkv_bias))
-    mixed = prefix_attention(qkv, prefix, weights.heads, queries)
+    mixed = prefix_attention(qkv, prefix, weights.heads, queries, weights.kernels.prefix_attention)
     attended = mixed.map(lambda half: dense(half, weights.proj, weights.proj_bias))
     middle = add_in_block(stream if queries is None else stream.first(queries), attended, weights.eps)
-    branch = mlp(middle.normed, weights.mlp, middle.moments)
+    branch = mlp(middle.normed, weights.mlp, middle.moments, weights.kernels.mlp)
     if adapter is not None:
         branch = lift(lambda branch, values: branch + adapter(values, keys, branch.dtype), branch, middle.values())
     return end_block(middle, branch, next_prompts, weights.eps, drift, pooled)

@@ -1,6 +1,7 @@
 """Fetches a timm ViT, and refuses any architecture that `FrozenViT` does not compute."""
 
 import difflib
+import functools
 import hashlib
 import logging
 from collections.abc import Mapping
@@ -23,7 +24,22 @@ SUPPORTED = "Nacre runs plain ViTs, DeiT without a distillation token, and DINOv
 class Pretrained:
     name: str  # always with its tag
     model: Any  # timm's VisionTransformer, in fp32 on the CPU
-    digest: str
+    loaded: Mapping[str, Tensor]  # as they were read, before any resampling, whose rounding differs between processors
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return _digest(self.loaded)
+
+    def answers_to(self, digest: str) -> bool:
+        """A stored model may also hold the hash of the resampled weights."""
+        return digest == self.digest or digest == _digest(self.model.state_dict())
+
+
+def _digest(state: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for _, tensor in sorted(state.items()):
+        digest.update(tensor.contiguous().numpy().data)
+    return digest.hexdigest()
 
 
 def full_name(name: str) -> str:
@@ -53,15 +69,17 @@ def load_pretrained(name: str, image_size: int | None, weights: Path | Mapping[s
     source = f"--weights {weights}" if isinstance(weights, Path) else f"the weights of {name}"
     state = _download(name, model) if weights is None else _read(weights) if isinstance(weights, Path) else weights
     try:
-        state = checkpoint_filter_fn(dict(state), model)
-        model.load_state_dict({k: v.float() for k, v in state.items() if not k.startswith("head.")}, assign=True)
+        # Another library's layout has no `pos_embed`, and counts as read once timm has converted it.
+        loaded = _without_head(state if "pos_embed" in state else checkpoint_filter_fn(dict(state), model))
+        model.load_state_dict(checkpoint_filter_fn(dict(loaded), model), assign=True)
     except (RuntimeError, ValueError) as error:
         reason = " ".join(str(error).split())[:300]
         raise NacreError(f"{source} does not fit --backbone {name}: {reason}") from error
-    digest = hashlib.sha256()
-    for _, tensor in sorted(model.state_dict().items()):
-        digest.update(tensor.contiguous().numpy().data)
-    return Pretrained(name, model.eval().requires_grad_(False), digest.hexdigest())
+    return Pretrained(name, model.eval().requires_grad_(False), loaded)
+
+
+def _without_head(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.float() for name, tensor in state.items() if not name.startswith("head.")}
 
 
 def _download(name: str, model: Any) -> Mapping[str, Tensor]:

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from engine.backbone.patches import Pixels, SomePatches
 from engine.backbone.vit import FrozenViT
 from nacre_kernels.linear import dense
 from nacre_kernels.pair import Pair
@@ -49,7 +50,7 @@ def _affine(x: Tensor, affine: Tensor) -> Tensor:
 
 def _run_block(
     stream: Tensor, weights: Mapping[str, Tensor], affines: Mapping[str, Tensor], heads: int, eps: float,
-    queries: int | None,
+    queries: int | None, fused: bool,
 ) -> Tensor:  # fmt: skip
     dtype = weights["attn_qkv_weight"].dtype
 
@@ -61,7 +62,7 @@ def _run_block(
         return _affine(dense(x.to(dtype), weights[f"{name}_weight"], weights.get(f"{name}_bias")), affines[name])
 
     qkv = linear("attn_qkv", norm("norm1", stream)).to(dtype)
-    mixed = prefix_attention(Pair(qkv), None, heads, queries).new
+    mixed = prefix_attention(Pair(qkv), None, heads, queries, fused).new
     stream = stream[:, :queries] + linear("attn_proj", mixed) * weights.get("ls1_gamma", 1)
     hidden = F.gelu(linear("mlp_fc1", norm("norm2", stream)))
     return stream + linear("mlp_fc2", hidden) * weights.get("ls2_gamma", 1)
@@ -81,13 +82,20 @@ class UnfoldedViT:
                 weights[path.replace(".", "_")] = tensor.to(device, dtype)
         self._block = vit.runtime.compile(_run_block)
 
-    def feature(self, stream: Tensor, ssf: Ssf) -> Tensor:
-        """`stream` comes from `FrozenViT.embed`."""
+    def embed(self, images: Pixels) -> tuple[Tensor, Tensor]:
+        """The stream, and what each of its patches holds of the position embedding."""
+        stream, positions = self.vit.embed(images), self.positions
+        if isinstance(images, SomePatches):
+            return stream, positions[0, images.chosen(positions.shape[1])]
+        return stream, positions.expand(len(stream), -1, -1)
+
+    def feature(self, stream: Tensor, positions: Tensor, ssf: Ssf) -> Tensor:
         vit, affines = self.vit, ssf.affines
         leading, patches = stream.tensor_split([vit.leading.shape[1]], dim=1)
-        patches = _affine(patches - self.positions, affines["patch_embed_proj"]) + self.positions
+        patches = _affine(patches - positions, affines["patch_embed_proj"]) + positions
         stream = torch.cat([leading, patches], dim=1)
         for n, (weights, block) in enumerate(zip(self.blocks, vit.blocks, strict=True)):
             own = {name: affines[f"blocks_{n}_{name}"] for name in self.names}
-            stream = self._block(stream, weights, own, block.heads, block.eps, 1 if n == vit.depth - 1 else None)
+            queries = 1 if n == vit.depth - 1 else None
+            stream = self._block(stream, weights, own, block.heads, block.eps, queries, block.kernels.prefix_attention)
         return _affine(vit.final_norm(stream[:, 0]), affines["norm"])

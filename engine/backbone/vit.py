@@ -11,6 +11,7 @@ from torch import Tensor
 from engine.backbone.adapter import Adapters, AdapterWeights
 from engine.backbone.block import BlockWeights, run_block
 from engine.backbone.load import Pretrained
+from engine.backbone.patches import Pixels, SomePatches, whole
 from engine.runtime.device import Runtime
 from nacre_kernels.add_norm import Stream, start_stream
 from nacre_kernels.mlp import ALIGNMENT
@@ -31,9 +32,16 @@ class State(NamedTuple):
         return self.packed.values()
 
 
-def _embed(images: Tensor, weight: Tensor, leading: Tensor, positions: Tensor, patch: int, spare: int) -> Tensor:
+def _embed(pixels: Pixels, weight: Tensor, leading: Tensor, positions: Tensor, patch: int, spare: int) -> Tensor:
+    images = whole(pixels)
     patches = images.unflatten(3, (-1, patch)).unflatten(2, (-1, patch)).permute(0, 2, 4, 1, 3, 5)
-    tokens = F.linear(patches.flatten(3).flatten(1, 2).to(weight.dtype), weight) + positions
+    if isinstance(pixels, SomePatches):
+        chosen, across = pixels.chosen(positions.shape[1]), patches.shape[2]
+        image = torch.arange(images.shape[0], device=images.device)[:, None]
+        patches, positions = patches[image, chosen // across, chosen % across].flatten(2), positions[0, chosen]
+    else:
+        patches = patches.flatten(3).flatten(1, 2)
+    tokens = F.linear(patches.to(weight.dtype), weight) + positions
     room = tokens.new_zeros(images.shape[0], spare, tokens.shape[2])
     return torch.cat([leading.expand(images.shape[0], -1, -1), tokens, room], dim=1)
 
@@ -41,13 +49,12 @@ def _embed(images: Tensor, weight: Tensor, leading: Tensor, positions: Tensor, p
 class FrozenViT:
     def __init__(self, pretrained: Pretrained, runtime: Runtime) -> None:
         model, device = pretrained.model, runtime.device
-        self.runtime, self.name, self.digest = runtime, pretrained.name, pretrained.digest
-        self.pretrained = pretrained
+        self.runtime, self.name, self.pretrained = runtime, pretrained.name, pretrained
         self.width: int = model.embed_dim
         self.image_size: int = model.patch_embed.img_size[0]
         self.patch: int = model.patch_embed.patch_size[0]
         self.mean, self.std = (list(model.pretrained_cfg[key]) for key in ("mean", "std"))
-        self.blocks = [BlockWeights.fold(block, device, runtime.dtype) for block in model.blocks]
+        self.blocks = [BlockWeights.fold(block, device, runtime.dtype, runtime.kernels) for block in model.blocks]
         self.depth = len(self.blocks)
 
         # What timm adds to a blank image is the class and register tokens, the patch bias and the positions.
@@ -73,18 +80,20 @@ class FrozenViT:
         vit.adapters = adapters.weights()
         if frozen:
             vit.adapters = [AdapterWeights(*(t.detach().to(self.runtime.dtype) for t in a)) for a in vit.adapters]
-            if merge and self.runtime.kernels and len(self.blocks[0].mlp.up) % ALIGNMENT == 0:
+            kernels = self.runtime.kernels
+            if merge and kernels.mlp and kernels.add_norm and len(self.blocks[0].mlp.up) % ALIGNMENT == 0:
                 pairs = zip(self.blocks, vit.adapters, strict=True)
                 vit.merged = [block._replace(mlp=adapter.merged_into(block.mlp)) for block, adapter in pairs]
         return vit
 
-    def embed(self, images: Tensor, spare: int = 0) -> Tensor:
+    def embed(self, images: Pixels, spare: int = 0) -> Tensor:
         """[batch, 3, size, size] to the fp32 stream: the class token first, `spare` tokens for prompts last."""
         return self._embed(images, self.patch_weight, self.leading, self.positions, self.patch, spare)
 
     def enter(self, stream: Tensor, prompts: Pair | None = None, depth: int = 0) -> State:
         """Starts at block `depth`. `prompts` [1, count, width] fill every image's spare tokens."""
-        return State(start_stream(stream, prompts, self.blocks[0].eps, self.runtime.dtype), depth)
+        runtime = self.runtime
+        return State(start_stream(stream, prompts, self.blocks[0].eps, runtime.dtype, runtime.kernels.add_norm), depth)
 
     def run(
         self,

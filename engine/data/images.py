@@ -74,11 +74,11 @@ class Images:
     def _fill(self, job: slice) -> None:
         assert self.cache is not None
         target = self.cache[self.offsets[job.start] :][: self.sizes[job].sum()]
-        if target.is_cuda:
-            with torch.cuda.stream(self.runtime.copy_stream):
+        with self.runtime.copying():
+            if target.is_cuda:
                 target.copy_(torch.from_numpy(np.concatenate(self._decode(job))))
-        else:
-            np.concatenate(self._decode(job), out=target.numpy())
+            else:
+                np.concatenate(self._decode(job), out=target.numpy())
 
     def wait(self) -> None:
         """Finishes the decoding, on all cores."""
@@ -130,8 +130,9 @@ class Images:
             table, offsets, pixels = queue.popleft()
             queue.extend(itertools.islice(started, 1))
             table[:, FIELDS.index("offset")] = offsets
-            crops, rest = self.runtime.upload(torch.from_numpy(table)).tensor_split([len(FIELDS)], dim=1)
-            yield preprocess(pixels(), crops, training, self.runtime.dtype), rest
+            crops, rest = np.hsplit(table, [len(FIELDS)])
+            images = preprocess(pixels(), crops, training, self.runtime)
+            yield images, self.runtime.upload(torch.from_numpy(rest.copy()))
 
     def centred(self, batches: Iterable[np.ndarray], preprocess: Preprocess) -> Iterator[Tensor]:
         """These batches of rows as evaluation images."""

@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nacre_kernels.crop import FIELDS, crop
+from engine.runtime.device import Runtime
+from nacre_kernels import crop
+from nacre_kernels.crop import FIELDS
 
 AREA = (0.05, 1.0)
 ASPECT = (3 / 4, 4 / 3)
@@ -53,8 +55,11 @@ class Preprocess:
             resized_height=self.size, resized_width=self.size, flip=random.integers(2, size=len(height)),
         )  # fmt: skip
 
-    def __call__(self, pixels: Tensor, crops: Tensor, training: bool, dtype: torch.dtype) -> Tensor:
-        return crop(pixels, crops, self.mean, self.std, self.size, not training, dtype)
+    def __call__(self, pixels: Tensor, crops: np.ndarray, training: bool, runtime: Runtime) -> Tensor:
+        table, rest = torch.from_numpy(crops), (self.mean, self.std, self.size, not training, runtime.dtype)
+        if runtime.kernels.crop:
+            return crop.launch(pixels, runtime.upload(table.contiguous()), *rest)
+        return (crop.batched if runtime.gpu else crop.reference)(pixels, table, *rest)
 
 
 def _table(**columns: np.ndarray | int) -> np.ndarray:

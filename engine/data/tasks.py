@@ -1,5 +1,6 @@
 """Which classes make up each task, and a task's samples."""
 
+import itertools
 import json
 from collections import Counter
 from collections.abc import Sequence
@@ -30,7 +31,7 @@ def even_sizes(classes: int, tasks: int) -> list[int]:
 def cut(order: Sequence[str], sizes: Sequence[int]) -> list[list[str]]:
     if sum(sizes) != len(order):
         raise NacreError(f"--task-sizes add up to {sum(sizes)}, but the shards have {len(order)} classes")
-    return [list(order[end - size : end]) for size, end in zip(sizes, np.cumsum(sizes), strict=True)]
+    return [list(order[end - size : end]) for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
 
 
 def read_task_classes(path: Path, classes: Sequence[str]) -> list[list[str]]:
@@ -62,9 +63,11 @@ class Task:
     classes: list[str]
     images: Images
     labels: np.ndarray
+    budget: Budget  # what the images have left of the task's share
 
     @staticmethod
     def start(shards: ShardSet, classes: Sequence[str], runtime: Runtime) -> "Task":
         """Begins to decode the task's training images in the background."""
         samples, labels = select(shards, shards.train, classes)
-        return Task(list(classes), Images(shards, samples, runtime, Budget(runtime), shared=True), labels)
+        budget = Budget(runtime)
+        return Task(list(classes), Images(shards, samples, runtime, budget, shared=True), labels, budget)

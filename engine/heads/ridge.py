@@ -8,8 +8,8 @@ from torch import Tensor
 
 from engine.heads.classifier import Classifier
 from engine.heads.cosine import cosine
+from engine.heads.gram import Gram
 
-PANEL = 128  # G is symmetric, so only panels of this many rows, from the diagonal rightwards, are stored
 CHUNK = 2048  # samples per update of G
 PENALTIES = tuple(10.0**exponent for exponent in range(-8, 9))
 FLOOR = 1e-4  # of G's mean diagonal: below it, the search's choice on a tiny task leaves G + λI singular
@@ -21,7 +21,7 @@ def project(features: Tensor, projection: Tensor) -> Tensor:
 
 class Ridge(Classifier):
     projection: Tensor  # R [width, columns]
-    gram: Tensor  # G = Σ hᵀh as panels, fp64
+    gram: Tensor  # G = Σ hᵀh as `Gram` lays it out
     targets: Tensor  # Qᵀ [classes, columns], fp64
     penalty: Tensor  # λ
     rows: Tensor  # Wᵀ [classes, columns]
@@ -39,32 +39,21 @@ class Ridge(Classifier):
         return cosine(project(features, self.projection), self.rows)
 
     def learn(self, batches: Iterable[tuple[Tensor, Tensor]], classes: int, count: int) -> None:
-        starts = range(0, self.columns, PANEL)
-        sizes = [min(PANEL, self.columns - start) * (self.columns - start) for start in starts]
-        if not len(self.gram):
-            self.gram = self.gram.new_zeros(sum(sizes))
-        panels = [(s, flat.view(-1, self.columns - s)) for s, flat in zip(starts, self.gram.split(sizes), strict=True)]
-
+        gram = Gram(self.gram, self.columns)
+        self.gram = gram.flat
         search = _Search(count, self.columns) if classes > 1 and count >= 5 else None
         targets = self.targets.new_zeros(classes, self.columns)
         for features, labels in _regroup(batches):
             h, y = project(features, self.projection).double(), F.one_hot(labels, classes).double()
             targets.addmm_(y.T, h)
-            for start, panel in panels:
-                panel.addmm_(h[:, start : start + PANEL].T, h[:, start:])
+            gram.add(h)
             if search:
                 search.add(h, y)
         self.targets = torch.cat([self.targets, targets])
         penalty = search.best() if search else self.penalty
         del search
-
-        upper = self.gram.new_zeros(self.columns, self.columns)
-        for start, panel in panels:
-            upper[start : start + PANEL, start:] = panel
-        self.penalty = torch.maximum(penalty, FLOOR * upper.diagonal().mean())
-        upper.diagonal().add_(self.penalty)
-        factor = torch.linalg.cholesky(upper.T)  # reads one triangle only
-        self.rows = torch.cholesky_solve(self.targets.T, factor).T.float().contiguous()
+        self.penalty = torch.maximum(penalty, FLOOR * gram.mean_diagonal())
+        self.rows = gram.solve(self.targets.T, self.penalty).T.float().contiguous()
 
 
 def _regroup(batches: Iterable[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, ...]]:

@@ -6,6 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from engine.backbone.patches import Pixels
 from engine.backbone.ssf import Ssf, UnfoldedViT
 from engine.backbone.vit import FrozenViT
 from engine.heads.prototypes import Prototypes
@@ -39,7 +40,7 @@ class AperVptDeep(FirstTask):
     def trainable(self) -> list[nn.Parameter]:
         return [self.prompts, *self.head.parameters()]
 
-    def trunk(self, images: Tensor) -> Sequence[Tensor]:
+    def trunk(self, images: Pixels) -> Sequence[Tensor]:
         return (self.vit.embed(images, spare=self.prompts.shape[1]),)
 
     def prompted(self, stream: Tensor) -> Tensor:
@@ -70,9 +71,13 @@ class AperSsf(FirstTask):
     def trainable(self) -> list[nn.Parameter]:
         return [*self.ssf.parameters(), *self.head.parameters()]
 
+    def trunk(self, images: Pixels) -> Sequence[Tensor]:
+        assert self.unfolded
+        return self.unfolded.embed(images)
+
     def loss(self, trunk: Sequence[Tensor], batch: Batch) -> tuple[Tensor, Tensor]:
         assert self.unfolded
-        return self.head_loss(self.unfolded.feature(trunk[0], self.ssf), batch)
+        return self.head_loss(self.unfolded.feature(trunk[0], trunk[1], self.ssf), batch)
 
     def freeze(self) -> None:
         if self.unfolded:

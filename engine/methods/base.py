@@ -1,15 +1,17 @@
 """What the training loop asks of a method."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from engine.backbone.patches import Pixels
 from engine.backbone.vit import FrozenViT
 from engine.errors import NacreError
 from engine.heads.classifier import Classifier
-from engine.methods.schedule import Schedule
+from engine.methods.schedule import FAST_PATCHES, FAST_VIEWS, Schedule
 from engine.settings import Settings
 
 
@@ -17,6 +19,7 @@ class Batch(NamedTuple):
     labels: Tensor  # counted from 0 within the task
     weights: Tensor  # each image's share of the global batch; 0 for padding
     keys: Tensor  # each image's own random integer in this epoch, for dropout
+    generated: Tensor = torch.empty(0)  # what `Method.generate` gives in this step
 
     @staticmethod
     def unpack(targets: Tensor) -> "Batch":
@@ -64,6 +67,8 @@ class Method(nn.Module):
             raise NacreError(f"--retention does not apply to --method {settings.method}, which has no old prompts")
         if cls.needs_adapters and settings.adapter == "none":
             raise NacreError(f"--adapter none does not apply to --method {settings.method}, which trains only adapters")
+        if settings.fast and cls.schedule is Method.schedule:
+            raise NacreError(f"--fast does not apply to --method {settings.method}, which trains nothing")
         reads = cls.reads if cls.default_retention is None else (*cls.reads, "loss")
         for name in settings.changed_in_groups(base):
             if name not in reads and name.partition(".")[0] not in reads:
@@ -81,11 +86,34 @@ class Method(nn.Module):
         """The paper's schedule for the current task, or None if nothing trains on it."""
         return None
 
+    def has_deep_trunk(self) -> bool:
+        """Whether this task's `trunk` runs ViT blocks. `--fast` then shows few views of each image, and reuses it."""
+        return False
+
+    def hastened(self, schedule: Schedule) -> Schedule:
+        """What `--fast` makes of the task's schedule."""
+        return dataclasses.replace(schedule, patches=FAST_PATCHES, views=FAST_VIEWS if self.has_deep_trunk() else None)
+
     def trainable(self) -> list[nn.Parameter]:
         """The parameters that this task's loss depends on."""
         raise NotImplementedError
 
-    def trunk(self, images: Tensor) -> Sequence[Tensor]:
+    def generator(self) -> nn.Module | None:
+        """A large trainable module that reaches the loss only through the small output of `generate`.
+
+        Ranks then exchange that output's gradient, and each takes it back through its own copy of the module.
+        """
+        return None
+
+    def generate(self) -> Tensor:
+        """The generator's output, which depends on no image. `loss` finds it in `batch.generated`."""
+        raise NotImplementedError
+
+    def batch(self, targets: Tensor) -> Batch:
+        batch = Batch.unpack(targets)
+        return batch if self.generator() is None else batch._replace(generated=self.generate())
+
+    def trunk(self, images: Pixels) -> Sequence[Tensor]:
         """The part of the step that depends on nothing that trains. It runs without gradients, and may run ahead."""
         return (self.vit.embed(images),)
 

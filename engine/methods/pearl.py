@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from engine.backbone.patches import Pixels
 from engine.backbone.vit import FrozenViT, State
 from engine.errors import NacreError
 from engine.heads.cosine import cosine, cross_entropy
@@ -49,7 +50,7 @@ class Pearl(FirstTaskAdapters):
             vit.runtime.dtype,
         )  # fmt: skip
         self.classifier = Ridge(vit.width, settings.ridge_width)
-        self.retention = Retention(settings.retention_terms(self.default_retention), settings.loss)
+        self.retention = Retention(settings, self.default_retention, vit.runtime.kernels.opg)
         self.register_buffer("memory", torch.zeros(options.depth, options.tokens, 2 * vit.width))
         self.register_buffer("alpha", torch.tensor(options.alpha))
         self.fork = vit.depth - options.depth  # the first prefixed block
@@ -65,34 +66,40 @@ class Pearl(FirstTaskAdapters):
     def schedule(self) -> Schedule:
         return LATER_TASKS if self.task else ADAPTATION
 
+    def has_deep_trunk(self) -> bool:
+        return self.task > 0
+
     def trainable(self) -> list[nn.Parameter]:
         return [*super().trainable(), *self.encoder.parameters()]
 
-    def encode(self) -> Tensor:
+    def generator(self) -> nn.Module:
+        return self.encoder
+
+    def generate(self) -> Tensor:
         return self._encode(self.vit.runtime.growing(self.encoder.sequence()))
 
-    def mixed(self) -> Tensor:
+    def mixed(self, encoded: Tensor) -> Tensor:
         """The momentum prompt, Eq. 3."""
-        return torch.lerp(self.encode(), self.memory, self.alpha)
+        return torch.lerp(encoded, self.memory, self.alpha)
 
     def prefixes(self, new: Tensor, old: Tensor | None = None) -> dict[int, Pair]:
         halves = new.split(1), [None] * len(new) if old is None else old.split(1)
         return {self.fork + i: Pair(*pair) for i, pair in enumerate(zip(*halves, strict=True))}
 
-    def below_fork(self, images: Tensor) -> State:
+    def below_fork(self, images: Pixels) -> State:
         return self.adapted.run(self.adapted.enter(self.adapted.embed(images)), self.fork)
 
-    def trunk(self, images: Tensor) -> Sequence[Tensor]:
+    def trunk(self, images: Pixels) -> Sequence[Tensor]:
         if self.task == 0:
             return super().trunk(images)
         return [part.new for part in self.below_fork(images).packed.parts()]
 
     def loss(self, trunk: Sequence[Tensor], batch: Batch) -> tuple[Tensor, Tensor]:
+        encoded = batch.generated
         if self.task == 0:
-            encoded = self.encode()
             damped = torch.lerp(encoded.detach(), encoded, self.options.first_gradient)  # the same values
             return self.first_loss(trunk[0], batch, self.prefixes(damped))
-        mixed, growing = self.mixed(), self.vit.runtime.growing
+        mixed, growing = self.mixed(encoded), self.vit.runtime.growing
         state = State(Stream.from_parts([Pair(part) for part in trunk]), self.fork)
         state = self.adapted.run(state, prefixes=self.prefixes(mixed, self.memory), pooling=self.retention.pooling)
         new, old = self.vit.feature(state)
@@ -122,7 +129,7 @@ class Pearl(FirstTaskAdapters):
     def end_task(self, trained: bool) -> None:
         if self.task == 0 or trained:
             with torch.enable_grad():  # the form that is already compiled
-                self.memory = (self.mixed() if self.task else self.encode()).detach()
+                self.memory = (self.mixed(self.generate()) if self.task else self.generate()).detach()
 
     def branches(self) -> list[Branch]:
         def above_fork(stream: Tensor) -> Tensor:

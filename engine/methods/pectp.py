@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from engine.backbone.patches import Pixels
 from engine.backbone.vit import FrozenViT
 from engine.heads.cosine import CosineHead, cosine, cross_entropy
 from engine.heads.prototypes import Prototypes
@@ -31,7 +32,7 @@ class Pectp(Method):
         self.prompts = nn.Parameter(torch.empty(vit.depth, options.tokens, vit.width).uniform_(-spread, spread))
         self.head = CosineHead()
         self.classifier = Prototypes(vit.width * (2 if options.fusion else 1))
-        self.retention = Retention(settings.retention_terms(self.default_retention), settings.loss)
+        self.retention = Retention(settings, self.default_retention, vit.runtime.kernels.opg)
         self.register_buffer("old_prompts", torch.zeros_like(self.prompts))
         self.register_buffer("earlier_rows", torch.empty(0, vit.width))
         self._judge = vit.runtime.compile(self.judge)
@@ -49,10 +50,14 @@ class Pectp(Method):
     def schedule(self) -> Schedule | None:
         return ADAPTATION if self.options.only_task in (None, self.task + 1) else None
 
+    def hastened(self, schedule: Schedule) -> Schedule:
+        """The first task sees whole images: among few patches, new prompts can swamp the feature and stall training."""
+        return super().hastened(schedule) if self.task else schedule
+
     def trainable(self) -> list[nn.Parameter]:
         return [self.prompts, *self.head.parameters()]
 
-    def trunk(self, images: Tensor) -> Sequence[Tensor]:
+    def trunk(self, images: Pixels) -> Sequence[Tensor]:
         return (self.vit.embed(images, spare=self.options.tokens),)
 
     def prompted(self, stream: Tensor, paired: bool = False) -> tuple[Pair, Drift]:

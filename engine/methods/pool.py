@@ -6,6 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from engine.backbone.patches import Pixels, whole
 from engine.backbone.vit import FrozenViT
 from engine.heads.cosine import cross_entropy
 from engine.heads.linear import LinearClassifier
@@ -89,12 +90,22 @@ class PoolMethod(Method):
         super().begin_task(classes)
         self.head = nn.Linear(self.vit.width, classes)
 
+    def has_deep_trunk(self) -> bool:
+        return True
+
     def trainable(self) -> list[nn.Parameter]:
         return list(self.parameters())
 
-    def trunk(self, images: Tensor) -> Sequence[Tensor]:
-        stream = self.vit.embed(images)
-        return stream, self.prefixed(stream, ())
+    def generator(self) -> nn.Module | None:
+        return self.pool if self.pool.encoder else None
+
+    def generate(self) -> Tensor:
+        return self.pool()
+
+    def trunk(self, images: Pixels) -> Sequence[Tensor]:
+        """The query is of the whole image, as it will be at test time."""
+        stream = self.vit.embed(whole(images))
+        return stream if isinstance(images, Tensor) else self.vit.embed(images), self.prefixed(stream, ())
 
     def prefixed(self, stream: Tensor, prefixes: Iterable[Tensor]) -> Tensor:
         """The feature with a prefix in each of the first blocks. A prefix's rows are a key, its value, a key, ..."""
@@ -106,7 +117,8 @@ class PoolMethod(Method):
         raise NotImplementedError
 
     def loss(self, trunk: Sequence[Tensor], batch: Batch) -> tuple[Tensor, Tensor]:
-        feature, match = self.prompted(trunk[0], trunk[1], self.pool(), training=True)
+        prompts = batch.generated if self.pool.encoder else self.pool()
+        feature, match = self.prompted(trunk[0], trunk[1], prompts, training=True)
         loss = cross_entropy(self.head(feature), batch.labels, batch.weights)
         return loss if match is None else loss - PULL * (batch.weights * match).sum(), loss.new_zeros(())
 

@@ -7,6 +7,9 @@ from typing import Literal
 
 from engine.settings import Settings
 
+FAST_PATCHES = 0.4
+FAST_VIEWS = 2
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -16,6 +19,8 @@ class Schedule:
     weight_decay: float = 0.0
     optimizer: Literal["sgd", "adam"] = "sgd"
     cosine: bool = True
+    patches: float = 1.0  # the share of each image's patches that a step sees
+    views: int | None = None  # after this many epochs, their batches, crops and patches come round again
 
     def lr_at(self, epoch: int) -> float:
         return self.lr * (1 + math.cos(math.pi * epoch / self.epochs)) / 2 if self.cosine else self.lr

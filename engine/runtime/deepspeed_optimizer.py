@@ -1,10 +1,9 @@
 """The optimiser under a launcher: DeepSpeed accumulates, reduces and steps, in fp32 and outside the CUDA graphs."""
 
-import functools
 import logging
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,7 +16,12 @@ from engine.runtime.device import Runtime
 from engine.runtime.optimizer import Optimizer, add_part
 
 
-def optimizer_type(gpu: bool, config: dict[str, Any]) -> Callable[..., Optimizer]:
+class Initializer(NamedTuple):
+    initialize: Callable[..., Any]
+    config: dict[str, Any]
+
+
+def initializer(gpu: bool, config: dict[str, Any]) -> Initializer:
     os.environ["DS_ACCELERATOR"] = "cuda" if gpu else "cpu"
     logging.getLogger("DeepSpeed").disabled = True
     try:
@@ -26,17 +30,16 @@ def optimizer_type(gpu: bool, config: dict[str, Any]) -> Callable[..., Optimizer
         raise NacreError(f"a launcher needs DeepSpeed ({error}); install nacre-cil with its deepspeed extra") from error
     # On a CPU it would spend a minute compiling an op that only its inference uses.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    return functools.partial(DeepSpeedOptimizer, deepspeed.initialize, config)
+    return Initializer(deepspeed.initialize, config)
 
 
 class DeepSpeedOptimizer(Optimizer):
     """DeepSpeed sees one parameter, the flat vector, so nothing frozen is ever broadcast or reduced."""
 
     def __init__(
-        self, initialize: Callable[..., Any], config: dict[str, Any],
-        parameters: Sequence[nn.Parameter], schedule: Schedule, runtime: Runtime,
-    ) -> None:  # fmt: skip
-        self.initialize, self.config = initialize, config
+        self, initializer: Initializer, parameters: Sequence[nn.Parameter], schedule: Schedule, runtime: Runtime
+    ) -> None:
+        self.initialize, self.config = initializer
         super().__init__(parameters, schedule, runtime)
 
     def _build(self, schedule: Schedule) -> torch.optim.Optimizer:
@@ -64,9 +67,12 @@ class DeepSpeedOptimizer(Optimizer):
         # The graph has computed the gradient; this product hands it over. DeepSpeed averages where we need the sum.
         self.engine.backward(self.flat.dot(grad) * (self.parts * self.runtime.world.size / self.scale))
         if part == self.parts - 1:
-            dist.all_reduce(self.report)
+            self._reduce_report()
             self._note_overflow()
         self.engine.step()
+
+    def _reduce_report(self) -> None:
+        dist.all_reduce(self.report)
 
     def apply(self) -> Tensor:
         self._rescale()

@@ -2,19 +2,21 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import TypeVar, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from engine.errors import NacreError
+from engine.runtime.gpus import find_device, is_ampere_or_newer
+from engine.runtime.kernels import Choice, choose_kernels
 from engine.runtime.world import World
 from engine.settings import Hardware
-from nacre_kernels.dispatch import INTERPRETED
-
-Function = TypeVar("Function", bound=Callable[..., object])
+from nacre_kernels.dispatch import Kernels
+from nacre_kernels.language import INTERPRETED
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -24,6 +26,7 @@ class Runtime:
     hardware: Hardware
     device: torch.device
     precision: str
+    choice: Choice
     compiled: bool
     graphed: bool
     world: World = field(default_factory=World)
@@ -31,12 +34,18 @@ class Runtime:
     @staticmethod
     def choose(hardware: Hardware, gpu_precision: str, world: World | None = None) -> "Runtime":
         world = world or World()
-        device = _find_device(hardware.device, world)
+        device = find_device(hardware.device, world)
         gpu = device.type == "cuda"
+        if gpu and not all(world.collect(is_ampere_or_newer(device))):
+            if hardware.precision == "bf16":
+                raise NacreError("--precision bf16 needs an Ampere or newer GPU; use fp16 or fp32")
+            gpu_precision = "fp32" if gpu_precision == "bf16" else gpu_precision  # such a method loses accuracy in fp16
         precision = (gpu_precision if gpu else "fp32") if hardware.precision == "auto" else hardware.precision
         if INTERPRETED and (gpu or precision == "bf16"):
             raise NacreError("TRITON_INTERPRET=1 only works with --device cpu in fp32 or fp16; unset it")
-        return Runtime(hardware, device, precision, gpu and hardware.compile, gpu and hardware.graphs, world)
+        choice = choose_kernels(hardware.kernels, device, DTYPES[precision], world)
+        compiled = gpu and hardware.compile and choice.triton_works  # torch.compile writes Triton, too
+        return Runtime(hardware, device, precision, choice, compiled, gpu and hardware.graphs, world)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -47,19 +56,28 @@ class Runtime:
         return self.device.type == "cuda"
 
     @property
-    def kernels(self) -> bool:
-        return self.gpu or INTERPRETED
+    def kernels(self) -> Kernels:
+        return self.choice.kernels
+
+    def selected(self) -> AbstractContextManager[object]:
+        """The context for any thread's work on the device: CUDA's current device is per thread, and starts as GPU 0."""
+        return torch.cuda.device(self.device) if self.gpu else nullcontext()
+
+    @contextmanager
+    def copying(self) -> Iterator[None]:
+        """The context for the threads that upload images and download checkpoints, beside the steps."""
+        with self.selected(), torch.cuda.stream(self._copy_stream) if self.gpu else nullcontext():
+            yield
 
     @functools.cached_property
-    def copy_stream(self) -> torch.cuda.Stream:
-        """For the threads that upload images and download checkpoints."""
+    def _copy_stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self.device)
 
     @property
     def eval_batch_size(self) -> int:
         return self.hardware.eval_batch_size or (256 if self.gpu else 32)
 
-    def compile(self, function: Function) -> Function:
+    def compile[Function: Callable[..., object]](self, function: Function) -> Function:
         """Shapes are static unless marked with `growing`. With `fullgraph`, failing to compile is an error."""
         if not self.compiled:
             return function
@@ -86,33 +104,11 @@ class Runtime:
             torch.cuda.synchronize(self.device)
 
     def __str__(self) -> str:
-        kernels = "Triton kernels" + " (interpreted)" * INTERPRETED if self.kernels else "PyTorch reference ops"
         parts = [
             torch.cuda.get_device_name(self.device) if self.gpu else "CPU",
             self.precision + " with loss scaling" * (self.precision == "fp16"),
-            kernels,
+            str(self.choice),
             "torch.compile" if self.compiled else "not compiled",
             "CUDA graphs" if self.graphed else "no CUDA graphs",
         ]
         return ", ".join(parts + [f"DeepSpeed on {self.world.size} rank(s)"] * self.world.launched)
-
-
-def _find_device(name: str, world: World) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() and not INTERPRETED else "cpu"
-    if name == "cpu":
-        return torch.device("cpu")
-    kind, colon, number = name.partition(":")
-    if kind != "cuda" or (colon and not number.isdecimal()):
-        raise NacreError(f"unknown --device {name!r}; use cpu, cuda or cuda:N")
-    if number and world.local_size > 1:
-        raise NacreError(f"--device {name} would put every rank on one GPU; use --device cuda")
-    index = int(number) if number else world.local_rank
-    if index >= torch.cuda.device_count():
-        raise NacreError(f"--device cuda:{index} is not there: PyTorch sees {torch.cuda.device_count()} GPU(s)")
-    if torch.cuda.get_device_capability(index) < (8, 0):
-        raise NacreError(
-            f"the kernels need an Ampere or newer GPU, not {torch.cuda.get_device_name(index)}; use --device cpu"
-        )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)

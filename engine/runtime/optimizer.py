@@ -12,20 +12,33 @@ INITIAL_SCALE = 65536.0
 GROWTH_INTERVAL = 2000
 
 
+def in_flat_order(parameters: Sequence[nn.Parameter]) -> list[nn.Parameter]:
+    return sorted(parameters, key=lambda p: p.numel() % 4 != 0)  # keeps the large ones 16-byte aligned
+
+
 class Optimizer:
     """Each part of a batch goes through `differentiate`, `take` and `collect`; then `apply` takes the step.
 
     All but `collect` never synchronise, and keep their state in tensors that stay in place, so they can be graphed.
     """
 
-    def __init__(self, parameters: Sequence[nn.Parameter], schedule: Schedule, runtime: Runtime) -> None:
-        self.runtime, self.parts = runtime, runtime.hardware.accumulate
-        self.parameters = sorted(parameters, key=lambda p: p.numel() % 4 != 0)  # keeps the large ones 16-byte aligned
+    def __init__(
+        self,
+        parameters: Sequence[nn.Parameter],
+        schedule: Schedule,
+        runtime: Runtime,
+        follows: "Optimizer | None" = None,
+    ) -> None:
+        """One that `follows` another gets whole gradients, and steps at that one's rate and loss scale."""
+        self.runtime, self.parts = runtime, 1 if follows else runtime.hardware.accumulate
+        self.parameters = in_flat_order(parameters)
         self.flat = nn.Parameter(nn.utils.parameters_to_vector(self.parameters).detach())
         self.scaled = runtime.dtype == torch.float16
         self.scale = self.flat.new_tensor(INITIAL_SCALE if self.scaled else 1.0)
         self.clean_steps, self.skip = self.flat.new_zeros(()), self.flat.new_zeros(())
         self.lr = self.flat.new_tensor(schedule.lr)
+        if follows:
+            self.scale, self.skip, self.lr = follows.scale, follows.skip, follows.lr
         self.part_grad, self.part_report = torch.zeros_like(self.flat), self.flat.new_zeros(3)
         pieces = self.part_grad.split([parameter.numel() for parameter in self.parameters])
         self.pieces = [piece.view_as(parameter) for piece, parameter in zip(pieces, self.parameters, strict=True)]
@@ -62,10 +75,9 @@ class Optimizer:
         if isinstance(inner, torch.optim.Adam):
             inner.state[vector]["step"] = vector.new_zeros(())
 
-    def differentiate(self, loss: Tensor, signal: Tensor) -> list[Tensor]:
-        with torch.autograd.set_multithreading_enabled(False):  # cuBLAS takes a workspace for each thread and stream
-            grads = torch.autograd.grad(loss, self.parameters, self.scale)
-        return [loss.detach(), signal.detach(), *(grad.contiguous() for grad in grads)]
+    def differentiate(self, loss: Tensor, signal: Tensor, generated: Tensor) -> list[Tensor]:
+        """`generated` is the batch's, where an optimiser may stop the backward pass."""
+        return [loss.detach(), signal.detach(), *gradients(loss, self.parameters, self.scale)]
 
     def take(self, results: Sequence[list[Tensor]]) -> None:
         """Makes the sum of these results of `differentiate` the current part's."""
@@ -118,6 +130,11 @@ class Optimizer:
         """Gives each parameter its own storage again."""
         for parameter in self.parameters:
             parameter.data = parameter.data.clone()
+
+
+def gradients(output: Tensor, inputs: Sequence[Tensor], grad: Tensor) -> list[Tensor]:
+    with torch.autograd.set_multithreading_enabled(False):  # cuBLAS takes a workspace for each thread and stream
+        return [each.contiguous() for each in torch.autograd.grad(output, inputs, grad)]
 
 
 def add_part(total: Tensor | None, value: Tensor, part: int) -> None:

@@ -1,30 +1,53 @@
 """The processes that `torchrun` or `deepspeed` has started."""
 
 import contextlib
+import ctypes
 import mmap
 import os
+import signal
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from data_shards.errors import ShardError
 from engine.errors import NacreError
+from engine.methods.base import Method
+from engine.methods.schedule import Schedule
 from engine.runtime.deepspeed_config import read_deepspeed_config
-from engine.runtime.deepspeed_optimizer import optimizer_type
+from engine.runtime.deepspeed_optimizer import DeepSpeedOptimizer, initializer
 from engine.runtime.optimizer import Optimizer
-from engine.runtime.world import Value, World
+from engine.runtime.relay import RelayOptimizer
+from engine.runtime.world import World
 
 PATIENCE = timedelta(hours=6)  # one rank may check or download shards for long; failures are noticed separately
 POLL_SECONDS = 0.2
+
+
+def _deepspeed_runner() -> psutil.Process | None:
+    """The `deepspeed` command, if it started our launcher. It dies of SIGTERM alone, so the ranks have to notice."""
+    names = {"deepspeed", "deepspeed.pt", "ds", "deepspeed.launcher.runner"}
+    with contextlib.suppress(psutil.Error, ValueError):
+        launcher, runner = psutil.Process().parents()[:2]
+        if "deepspeed.launcher.launch" in launcher.cmdline() and names & {Path(w).name for w in runner.cmdline()[1:3]}:
+            return runner
+    return None
+
+
+def _has_ended(process: psutil.Process) -> bool:
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 class LaunchedWorld(World):
@@ -32,6 +55,7 @@ class LaunchedWorld(World):
 
     def __init__(self, gpu: bool) -> None:
         self.gpu = gpu
+        self.runner = _deepspeed_runner()
         store, self.rank, self.size = next(dist.rendezvous("env://", timeout=timedelta(minutes=10)))
         self.local_rank = int(os.environ["LOCAL_RANK"])
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ["LOCAL_SIZE"])
@@ -42,9 +66,9 @@ class LaunchedWorld(World):
 
     def configure(self, deepspeed_config: Path | None, batch_size: int | None, accumulate: int) -> None:
         config = read_deepspeed_config(deepspeed_config, batch_size, accumulate, self.size) if deepspeed_config else {}
-        self.optimizer = optimizer_type(self.gpu, config)
+        self.initialize = initializer(self.gpu, config)
 
-    def collect(self, value: Value) -> list[Value]:
+    def collect[Value](self, value: Value) -> list[Value]:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self.host)
         return values
@@ -59,7 +83,10 @@ class LaunchedWorld(World):
         with contextlib.ExitStack() as stack:
             path = None
             if self.local_rank == 0:
-                stack.callback(os.close, descriptor := os.memfd_create("nacre-images"))
+                # From the C library, as some builds of Python leave it out of `os`.
+                if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"nacre-images", 0)) < 0:
+                    raise NacreError(f"cannot share memory between the ranks: {os.strerror(ctypes.get_errno())}")
+                stack.callback(os.close, descriptor)
                 os.ftruncate(descriptor, size)
                 path = f"/proc/{os.getpid()}/fd/{descriptor}"
             path = self.collect(path)[self.rank - self.local_rank]
@@ -69,8 +96,10 @@ class LaunchedWorld(World):
             self.collect(None)
         return torch.frombuffer(memory, dtype=torch.uint8)
 
-    def optimizer_type(self) -> Callable[..., Optimizer]:
-        return self.optimizer
+    def optimizer(self, method: Method, schedule: Schedule) -> Optimizer:
+        if method.generator() is None:
+            return DeepSpeedOptimizer(self.initialize, method.trainable(), schedule, method.vit.runtime)
+        return RelayOptimizer(self.initialize, method, schedule)
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
@@ -105,6 +134,9 @@ class LaunchedWorld(World):
     def _watch(self, finished: threading.Event) -> None:
         try:
             while not self.board.check(["failure"]):
+                if self.runner and _has_ended(self.runner):
+                    self.runner = None
+                    os.kill(os.getpid(), signal.SIGTERM)
                 if finished.wait(POLL_SECONDS):
                     return
             message = self.board.get("failure").decode()

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
+from engine.backbone.patches import SomePatches
 from engine.methods.base import Batch, Method
 from engine.methods.schedule import Schedule
 from engine.runtime.graph import Replay
@@ -29,23 +30,34 @@ class Stepper:
     """
 
     def __init__(self, method: Method, schedule: Schedule) -> None:
-        self.method, self.runtime = method, method.vit.runtime
-        self.optimizer = self.runtime.world.optimizer_type()(method.trainable(), schedule, self.runtime)
-        self.trunk = Replay(torch.no_grad()(method.trunk), self.runtime.graphed)
+        self.method, self.runtime, self.patches = method, method.vit.runtime, schedule.patches
+        self.optimizer = self.runtime.world.optimizer(method, schedule)
+        self.trained = sum(parameter.numel() for parameter in method.trainable())
+        self.trunk = Replay(self._trunk, self.runtime.graphed)
         self.gradients = Replay(self._gradients, self.runtime.graphed)
         self.update = Replay(self._update, self.runtime.graphed)
         self.ahead, self.main, self.beside = _streams(self.runtime.device) if self.runtime.graphed else [None] * 3
         self.runtime.synchronize()
 
+    @torch.no_grad()
+    def _trunk(self, images: Tensor, *targets: Tensor) -> Sequence[Tensor]:
+        return self.method.trunk(SomePatches(images, Batch.unpack(*targets).keys, self.patches) if targets else images)
+
+    def prepare(self, images: Tensor, targets: Tensor) -> Sequence[Tensor]:
+        """A part for `step`: the packed targets, then the trunk's outputs, which last until the next call."""
+        self.trunk.load(images, *[targets] * (self.patches < 1))
+        return targets, *self.trunk()
+
     def _gradients(self, targets: Tensor, *trunk: Tensor) -> tuple[()]:
         """A large batch goes in two lanes side by side, so that one's kernels fill the gaps between the other's."""
-        halved = self.beside is not None and len(targets) >= LANE_BATCH and len(self.optimizer.flat) <= LANE_PARAMETERS
+        halved = self.beside is not None and len(targets) >= LANE_BATCH and self.trained <= LANE_PARAMETERS
         lanes, results = [self.beside, self.main] if halved and len(targets) % 2 == 0 else [self.main], []
         for n, lane in enumerate(lanes):
             rows, *tensors = (tensor.chunk(len(lanes))[n] for tensor in (targets, *trunk))
             _wait(lane, self.main)
             with _on(lane):
-                results.append(self.optimizer.differentiate(*self.method.loss(tensors, Batch.unpack(rows))))
+                batch = self.method.batch(rows)
+                results.append(self.optimizer.differentiate(*self.method.loss(tensors, batch), batch.generated))
         _wait(self.main, lanes[0])
         self.optimizer.take(results)
         return ()
@@ -62,18 +74,16 @@ class Stepper:
         norm = "gradient_norm" if self.optimizer.parts * self.runtime.world.size == 1 else "gradient_norm_bound"
         return ["loss", norm, "loss_scale", *self.method.gauges(self.optimizer.skip)]
 
-    def step(self, parts: Iterator[tuple[Tensor, Tensor]], lr: float) -> Tensor:
-        """Draws one step's (images, packed targets) from `parts`. The result is ready on the stream `main`."""
+    def step(self, parts: Iterator[Sequence[Tensor]], lr: float) -> Tensor:
+        """Draws one step's `parts`, which calls `prepare` as it is drawn from. The result is ready on `main`."""
         for part in range(self.optimizer.parts):
             with _on(self.ahead):
-                images, targets = next(parts)
-                self.trunk.load(images)
-                trunk = self.trunk()
+                tensors = next(parts)
             with _on(self.main):
                 _wait(self.main, self.ahead)
-                self.gradients.load(targets, *trunk)
+                self.gradients.load(*tensors)
                 _wait(self.ahead, self.main)
-                del images, targets, trunk
+                del tensors
                 self.gradients()
                 self.optimizer.lr.fill_(lr)
                 self.optimizer.collect(part)

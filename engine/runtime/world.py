@@ -1,9 +1,8 @@
 """The processes of a run. This class is the lone process; `ranks.LaunchedWorld` is the same under a launcher."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -12,9 +11,9 @@ from torch import Tensor
 from engine.errors import NacreError
 
 if TYPE_CHECKING:
+    from engine.methods.base import Method
+    from engine.methods.schedule import Schedule
     from engine.runtime.optimizer import Optimizer
-
-Value = TypeVar("Value")
 
 
 class World:
@@ -27,7 +26,7 @@ class World:
         if deepspeed_config:
             raise NacreError("--deepspeed-config needs a launcher: deepspeed --module engine.train, or torchrun")
 
-    def collect(self, value: Value) -> list[Value]:
+    def collect[Value](self, value: Value) -> list[Value]:
         """Every rank's small host value, in rank order. All ranks wait for each other here."""
         return [value]
 
@@ -39,10 +38,10 @@ class World:
         """`size` bytes that all the ranks on this node see."""
         return torch.empty(size, dtype=torch.uint8)
 
-    def optimizer_type(self) -> Callable[..., "Optimizer"]:
+    def optimizer(self, method: "Method", schedule: "Schedule") -> "Optimizer":
         from engine.runtime.optimizer import Optimizer
 
-        return Optimizer
+        return Optimizer(method.trainable(), schedule, method.vit.runtime)
 
     def guard(self) -> AbstractContextManager[None]:
         """The context for all the work: when one rank fails in it, they all end."""

@@ -15,11 +15,10 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from nacre_kernels.dispatch import contiguous, uses_triton
+from nacre_kernels.dispatch import contiguous, options
+from nacre_kernels.language import tl, triton
 from nacre_kernels.pair import Pair, attach, lift
 
 _LIFT = tl.constexpr(1024.0)  # keeps a rounding error out of fp16's subnormal range
@@ -182,7 +181,7 @@ def forward_op(
     _add_norm_forward[(batch * tokens,)](
         *(tuple(half.contiguous() for half in halves) or None for halves in inputs), contiguous(pooled),
         tuple(normed), None if defer else tuple(rest), tuple(moments), *((total, row_sums) if drift else (None, None)),
-        eps, N=tokens if replaced else 0, K=replaced, W=width, num_warps=_warps(width),
+        eps, N=tokens if replaced else 0, K=replaced, W=width, **options(_warps(width)),
     )  # fmt: skip
     return normed, rest, moments, total, row_sums
 
@@ -198,7 +197,7 @@ def backward_op(grads: list[Tensor], normed: Tensor, moments: Tensor, replaced: 
     batch, tokens, width = normed.shape
     _add_norm_backward[(batch * tokens,)](
         *map(contiguous, [*grads, None, None][:4]), normed, moments, grad_sum, grad_prompts if replaced else None,
-        N=tokens if replaced else 0, K=replaced, W=width, num_warps=_warps(width),
+        N=tokens if replaced else 0, K=replaced, W=width, **options(_warps(width)),
     )  # fmt: skip
     return grad_sum, grad_prompts
 
@@ -230,8 +229,9 @@ def _run(
     return Stream(Pair(new[0], *normed[1:]), Pair(new[1], *rest[1:]), Pair(*moments)), new[2:]
 
 
-def start_stream(values: Tensor, prompts: Pair | None, eps: float, dtype: torch.dtype) -> Stream:
-    if not uses_triton(values):
+def start_stream(values: Tensor, prompts: Pair | None, eps: float, dtype: torch.dtype, fused: bool = True) -> Stream:
+    """A stream that starts on the kernels stays on them, and one that does not stays on the reference."""
+    if not fused:
         return reference(Pair(values), None, prompts, eps, dtype)[0]
     return _run([Pair(values), None, None, None], Pair(values), None, prompts, eps, dtype)[0]
 

@@ -8,19 +8,21 @@ The box (top, left, height, width) is cut out and resized to (resized_height, re
 at (out_top, out_left) of that. Training crops resize to the square itself, and evaluation crops take the whole image.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
-import triton
-import triton.language as tl
 from PIL import Image
 from torch import Tensor
 
-from nacre_kernels.dispatch import uses_triton
+from nacre_kernels.dispatch import options
+from nacre_kernels.language import tl, triton
 
 FIELDS = (
     "offset", "image_width", "top", "left", "height", "width",
     "resized_height", "resized_width", "out_top", "out_left", "flip",
 )  # fmt: skip
+CHUNK = 32  # images that `batched` holds in fp32 at a time
 
 
 def reference(
@@ -38,6 +40,67 @@ def reference(
         image[:] = np.asarray(resized)[:, :: -1 if flip else 1]
     result = torch.from_numpy(images).permute(0, 3, 1, 2).contiguous().float().div_(255)
     return result.sub_(torch.tensor(mean).view(3, 1, 1)).div_(torch.tensor(std).view(3, 1, 1)).to(dtype)
+
+
+class Plan(NamedTuple):
+    """What `resized` needs of some crops. The sizes are known on the host, so that nothing waits for the device."""
+
+    places: Tensor  # [3, batch]: the box's first pixel, the image's width, and the flip
+    axes: (
+        Tensor  # [2, batch, 5]: the first output's centre, the scale, the filter's stretch, and what is read of the box
+    )
+    longest: list[int]  # the most rows and columns that are read of any box
+
+    @staticmethod
+    def of(crops: Tensor, size: int, bicubic: bool, device: torch.device) -> "Plan":
+        """`crops` is on the host."""
+        offset, stride, top, left, *_, flip = crops.T
+        length, scaled, first = crops.T[4:10].double().unflatten(0, (3, 2))
+        scale = length / scaled
+        stretch = scale.clamp(min=1)
+        support = stretch * (2 if bicubic else 1)
+        start = (first * scale - support).floor().clamp(min=0)
+        span = torch.minimum(((first + size) * scale + support).ceil(), length) - start
+        axes = torch.stack([(first + 0.5) * scale - 0.5 - start, scale, stretch, start, span], dim=2).float()
+        places = torch.stack([offset // 3 + top * stride + left, stride, flip])
+        return Plan(
+            places.to(device, non_blocking=True), axes.to(device, non_blocking=True), span.amax(1).long().tolist()
+        )
+
+
+def _weights(axis: Tensor, longest: int, size: int, bicubic: bool) -> tuple[Tensor, Tensor]:
+    """The places in each box that are read, [batch, longest], and their weights, [batch, size, longest]."""
+    centre, scale, stretch, start, span = axis[..., None, None].unbind(1)
+    source, target = torch.arange(longest, device=axis.device), torch.arange(size, device=axis.device)[:, None]
+    x = ((source - (centre + target * scale)) / stretch).abs()
+    if bicubic:
+        weights = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, (((2.5 - 0.5 * x) * x - 4) * x + 2) * (x < 2))
+    else:
+        weights = (1 - x).clamp(min=0)
+    weights = weights * (source < span)
+    return (start + torch.minimum(source, span - 1))[:, 0].long(), weights / weights.sum(2, keepdim=True)
+
+
+def resized(pixels: Tensor, plan: Plan, size: int, bicubic: bool) -> Tensor:
+    """The crops in grey levels, as two batched products."""
+    (ys, down), (xs, across) = (_weights(plan.axes[n], plan.longest[n], size, bicubic) for n in range(2))
+    corner, stride, flip = plan.places[..., None, None]
+    boxes = pixels.view(-1, 3)[corner + ys[:, :, None] * stride + xs[:, None]].float()
+    lines = torch.einsum("bhwc,bxw->bchx", boxes, torch.where(flip > 0, across.flip(1), across))
+    return (
+        torch.einsum("byh,bchx->bcyx", down, lines.add_(0.5).floor_().clamp_(0, 255)).add_(0.5).floor_().clamp_(0, 255)
+    )
+
+
+def batched(
+    pixels: Tensor, crops: Tensor, mean: list[float], std: list[float], size: int, bicubic: bool, dtype: torch.dtype
+) -> Tensor:
+    """`reference` on the library's ops, for pixels on a GPU. `crops` stays on the host."""
+    shift, spread = torch.tensor([mean, std]).view(2, 3, 1, 1).to(pixels.device, non_blocking=True)
+    parts = (
+        resized(pixels, Plan.of(chunk, size, bicubic, pixels.device), size, bicubic) for chunk in crops.split(CHUNK)
+    )
+    return torch.cat([((part / 255 - shift) / spread).to(dtype) for part in parts]).contiguous()
 
 
 @triton.jit
@@ -117,12 +180,6 @@ def launch(
     shifts = tuple(-m / s for m, s in zip(mean, std, strict=True))
     grid = (len(crops), triton.cdiv(size, 4), triton.cdiv(size, 32))
     _crop[grid](
-        pixels, crops, out, crops.stride(0), scales, shifts, SIZE=size, BICUBIC=bicubic, ROWS=4, COLS=32, num_warps=1
+        pixels, crops, out, crops.stride(0), scales, shifts, SIZE=size, BICUBIC=bicubic, ROWS=4, COLS=32, **options(1)
     )
     return out
-
-
-def crop(
-    pixels: Tensor, crops: Tensor, mean: list[float], std: list[float], size: int, bicubic: bool, dtype: torch.dtype
-) -> Tensor:
-    return (launch if uses_triton(pixels) else reference)(pixels, crops, mean, std, size, bicubic, dtype)

@@ -11,16 +11,15 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-import triton
-import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from nacre_kernels.dispatch import INTERPRETED, is_hopper, uses_triton
+from nacre_kernels.dispatch import HOPPER, architecture, options
+from nacre_kernels.language import INTERPRETED, TensorDescriptor, tl, triton
 from nacre_kernels.linear import dense
 from nacre_kernels.pair import Pair, attach, needs_grad
 
 ALIGNMENT = 128  # a tile holds GELU units or an adapter's, never both
+_STRIP = tl.constexpr(32)  # columns that the forward pass finishes at a time
 _HARDWARE_TANH = tl.constexpr(not INTERPRETED)
 
 
@@ -139,6 +138,43 @@ def _mlp_backward(grad, down, slope, grad_z, W: tl.constexpr, H: tl.constexpr):
     grad_z.store([row, col], (_product(grad, down, row, col, W, wide)[0] * slope.load([row, col])).to(grad.dtype))
 
 
+# Before Hopper there is no TMA, and Triton turns a descriptor's loads into pointer loads. Those are wide and
+# asynchronous only if it can see that the rows are aligned, so there the descriptors are made inside the kernel.
+
+
+@triton.jit
+def _tiled(tensor, rows, WIDTH: tl.constexpr, TALL: tl.constexpr, WIDE: tl.constexpr):
+    return tl.make_tensor_descriptor(tensor, [rows, WIDTH], [WIDTH, 1], [TALL, WIDE])
+
+
+@triton.jit(do_not_specialize=["count"])
+def _mlp_forward_by_pointers(
+    x, old_x, up, hidden, old_hidden, slope, bias, moments, sums, count,
+    W: tl.constexpr, H: tl.constexpr, ADAPTER: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    units: tl.constexpr = H + ADAPTER
+    _mlp_forward(
+        _tiled(x, count, W, ROWS, DEPTH), None if old_x is None else _tiled(old_x, count, W, ROWS, DEPTH),
+        _tiled(up, units, W, COLS, DEPTH), None if ADAPTER == 0 else _tiled(up, units, W, ADAPTER, DEPTH),
+        _tiled(hidden, count, units, ROWS, _STRIP),
+        None if old_hidden is None else _tiled(old_hidden, count, units, ROWS, _STRIP),
+        None if slope is None else _tiled(slope, count, units, ROWS, _STRIP),
+        bias, moments, sums, count, W, H, ADAPTER,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["count"])
+def _mlp_backward_by_pointers(
+    grad, down, slope, grad_z, count,
+    W: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    _mlp_backward(
+        _tiled(grad, count, W, ROWS, DEPTH), _tiled(down, H, W, COLS, DEPTH),
+        _tiled(slope, count, H, ROWS, COLS), _tiled(grad_z, count, H, ROWS, COLS), W, H,
+    )  # fmt: skip
+
+
 class _Tiles(NamedTuple):
     rows: int
     cols: int
@@ -150,20 +186,25 @@ class _Tiles(NamedTuple):
     def choose(x: Tensor) -> "_Tiles":
         if x.dtype == torch.float32:
             return _Tiles(32, 64, 16, 4, 2)
-        if x.shape[0] * x.shape[1] <= 512 or not is_hopper():
+        if x.shape[0] * x.shape[1] <= 512:
             return _Tiles(64, 64, 32, 4, 4)
-        return _Tiles(128, 128, 64, 4, 3)
+        # Only Hopper's were timed. The others' fit 99 KB of shared memory, the least that any of them has.
+        return _Tiles(128, 128, 64, 4, 3) if architecture() == HOPPER else _Tiles(128, 128, 32, 8, 3)
 
     def count(self, out: Tensor) -> int:
         return triton.cdiv(out.shape[0] * out.shape[1], self.rows) * triton.cdiv(out.shape[2], self.cols)
 
+    def options(self) -> dict[str, int | None]:
+        limit = 255 if architecture() == 100 and self.rows == 64 else None  # left to itself, ptxas spills these
+        return options(self.warps, num_stages=self.stages, maxnreg=limit)
 
-def _describe(rows: int, cols: int, *tensors: Tensor | None) -> list[TensorDescriptor | None]:
-    return [
-        None if tensor is None or not tensor.numel()
-        else TensorDescriptor.from_tensor(tensor.contiguous().flatten(0, -2), [rows, cols])
-        for tensor in tensors
-    ]  # fmt: skip
+
+def _flat(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [None if tensor is None or not tensor.numel() else tensor.contiguous().flatten(0, -2) for tensor in tensors]
+
+
+def _describe(rows: int, cols: int, *tensors: Tensor | None) -> list:
+    return [None if flat is None else TensorDescriptor.from_tensor(flat, [rows, cols]) for flat in _flat(*tensors)]
 
 
 def _forward_outputs(
@@ -181,18 +222,21 @@ def forward_op(
     hidden, slope = _forward_outputs(x, up, bias, moments, sums, keep)
     tiles, (batch, tokens, width) = _Tiles.choose(x[0]), x[0].shape
     adapter, programs = 0 if sums is None else len(sums), len(x) * tiles.count(hidden[:batch])
-    if tiles.rows == 128 and up.is_cuda:
+    if tiles.rows == 128 and up.is_cuda and architecture() == HOPPER:
         # Given enough tiles, two programs stay on each multiprocessor and load a tile while finishing the last.
         # With fewer, one program per tile is as fast, and lets another stream's kernels in between.
         resident = 2 * torch.cuda.get_device_properties(up.device).multi_processor_count
         programs = resident if programs >= 6 * resident else programs
-    _mlp_forward[(programs,)](
-        *_describe(tiles.rows, tiles.depth, x[0], x[1] if x[1:] else None),
-        *_describe(tiles.cols, tiles.depth, up), *_describe(adapter, tiles.depth, up if adapter else None),
-        *_describe(tiles.rows, 32, hidden[:batch], hidden[batch:], slope),
-        bias, tuple(moments) or (None, None), sums, batch * tokens,
-        W=width, H=len(up) - adapter, ADAPTER=adapter, num_warps=tiles.warps, num_stages=tiles.stages,
-    )  # fmt: skip
+    inputs, outputs = (x[0], x[1] if x[1:] else None), (hidden[:batch], hidden[batch:], slope)
+    rest = bias, tuple(moments) or (None, None), sums, batch * tokens, width, len(up) - adapter, adapter
+    if architecture() < HOPPER:
+        _mlp_forward_by_pointers[(programs,)](*_flat(*inputs, up, *outputs), *rest, *tiles[:3], **tiles.options())
+    else:
+        _mlp_forward[(programs,)](
+            *_describe(tiles.rows, tiles.depth, *inputs),
+            *_describe(tiles.cols, tiles.depth, up), *_describe(adapter, tiles.depth, up if adapter else None),
+            *_describe(tiles.rows, _STRIP.value, *outputs), *rest, **tiles.options(),
+        )  # fmt: skip
     return hidden, slope
 
 
@@ -200,11 +244,16 @@ def forward_op(
 def backward_op(grad: Tensor, down: Tensor, slope: Tensor) -> Tensor:
     """Takes the gradient of the MLP's result to that of GELU's input."""
     grad_z, tiles = torch.empty_like(slope), _Tiles.choose(grad)
-    _mlp_backward[(tiles.count(grad_z),)](
-        *_describe(tiles.rows, tiles.depth, grad), *_describe(tiles.cols, tiles.depth, down),
-        *_describe(tiles.rows, tiles.cols, slope, grad_z),
-        W=grad.shape[2], H=len(down), num_warps=tiles.warps, num_stages=tiles.stages,
-    )  # fmt: skip
+    grid, (batch, tokens, width) = (tiles.count(grad_z),), grad.shape
+    if architecture() < HOPPER:
+        _mlp_backward_by_pointers[grid](
+            *_flat(grad, down, slope, grad_z), batch * tokens, width, len(down), *tiles[:3], **tiles.options()
+        )
+    else:
+        _mlp_backward[grid](
+            *_describe(tiles.rows, tiles.depth, grad), *_describe(tiles.cols, tiles.depth, down),
+            *_describe(tiles.rows, tiles.cols, slope, grad_z), width, len(down), **tiles.options(),
+        )  # fmt: skip
     return grad_z
 
 
@@ -212,13 +261,13 @@ forward_op.register_fake(_forward_outputs)
 backward_op.register_fake(lambda grad, down, slope: torch.empty_like(slope))
 
 
-def mlp(x: Pair, weights: MlpWeights, moments: Pair | None = None) -> Pair:
+def mlp(x: Pair, weights: MlpWeights, moments: Pair | None = None, fused: bool = True) -> Pair:
     """`moments`, from the `Stream`, are needed when `weights` hold an adapter."""
-    if weights.adapter_sums is not None and (moments is None or needs_grad(x.new)):
-        raise ValueError("an adapter inside the MLP needs the kernels' moments, and has no backward pass")
+    if weights.adapter_sums is not None and (not fused or moments is None or needs_grad(x.new)):
+        raise ValueError("an adapter inside the MLP needs the kernels and their moments, and has no backward pass")
     if weights.adapter_sums is not None and (len(weights.up) - len(weights.adapter_sums)) % ALIGNMENT:
         raise ValueError(f"an adapter inside the MLP must start at a multiple of {ALIGNMENT} hidden units")
-    if not uses_triton(x.new):
+    if not fused:
         return x.map(lambda half: reference(half, weights))
     up, up_bias, down, down_bias, sums = weights
     batch, paired = x.new.shape[0], x.old is not None

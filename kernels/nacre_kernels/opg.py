@@ -10,11 +10,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from nacre_kernels.dispatch import uses_triton
+from nacre_kernels.dispatch import options
+from nacre_kernels.language import tl, triton
 from nacre_kernels.pair import attach
 
 
@@ -115,7 +114,7 @@ def forward_op(parts: list[Tensor], block: float, patch: float, point: float) ->
     warps = min(16, max(2, triton.next_power_of_2(held // 12288)))
     _opg_forward[(batch * tokens,)](
         tuple(part.contiguous() for part in parts), columns if patch else None,
-        loss, block_sum, block, patch, point, N=tokens, W=width, num_warps=warps,
+        loss, block_sum, block, patch, point, N=tokens, W=width, **options(warps),
     )  # fmt: skip
     return loss, block_sum, columns
 
@@ -135,7 +134,7 @@ def backward_op(
     batch, tokens, width = block_sum.shape
     _opg_backward[(batch * tokens,)](
         grad.contiguous(), tuple(part.contiguous() for part in parts) or None, columns if columns.numel() else None,
-        block_sum, tuple(grads), *weights, N=tokens, W=width, num_warps=2,
+        block_sum, tuple(grads), *weights, N=tokens, W=width, **options(2),
     )  # fmt: skip
     return grads
 
@@ -154,7 +153,7 @@ def _fused(parts: Sequence[Tensor], block: float, patch: float, point: float) ->
     return attach([loss.sum(1)], parts, [block_sum, columns, *(values if point else [])], rule)[0]
 
 
-def opg_loss(drift: Drift, weights: Pooling) -> Tensor:
+def opg_loss(drift: Drift, weights: Pooling, fused: bool = True) -> Tensor:
     block, dim, patch, point = weights
-    loss = (_fused if uses_triton(drift.parts[0]) else reference)(drift.parts, block, patch, point)
+    loss = (_fused if fused else reference)(drift.parts, block, patch, point)
     return loss + dim * _sum([row.square() for row in drift.rows]).sum(1) if dim else loss

@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from nacre_kernels.dispatch import contiguous, uses_triton
+from nacre_kernels.dispatch import HOPPER, architecture, contiguous, options
+from nacre_kernels.language import tl, triton
 from nacre_kernels.pair import Pair, attach, lift
 
 
@@ -124,7 +123,8 @@ def _attention_forward(
         top, mass, total = _softmax_step(_dot(q, k.T), v, top, mass, total, D)
 
     _store(_start(out, image, head, Q, W, D), rows, rows < Q, total * (1 / mass)[:, None], W, D)
-    tl.store(lse + (image * H + head) * tl.cdiv(Q, OUTER) * OUTER + rows, top + tl.log2(mass), stacked < batch)
+    new_half = tl.broadcast_to(stacked, rows.shape) < batch  # the interpreter refuses a scalar mask
+    tl.store(lse + (image * H + head) * tl.cdiv(Q, OUTER) * OUTER + rows, top + tl.log2(mass), new_half)
 
 
 @triton.jit
@@ -214,19 +214,24 @@ def _attention_backward_keys(
             _store(grad_prefix + W, rows - N, inside, grad_v, 2 * W, D)
 
 
-def _outer(qkv: Tensor) -> int:
+def _outer(qkv: Tensor, head: int) -> int:
     """The same in all three kernels, which pad the per-query statistics to it."""
-    return 16 if qkv.dtype == torch.float32 else 64
+    if qkv.dtype == torch.float32:
+        return 16
+    # 64 rows of a wide head spill, unless the tensor cores read their operands from shared memory.
+    return 32 if head > 64 and architecture() not in (HOPPER, 100) else 64
 
 
 def _launch(kernel: Any, images: int, rows: int, tokens: int, extra: int, *args: Any, **shape: int) -> None:
     """Covers `rows` rows of each image and head, each against `tokens` + `extra` rows of the other side."""
-    outer = _outer(args[0])
+    outer = _outer(args[0], shape["D"])
     inner, warps, stages = (16, 8, 1) if outer == 16 else (16, 4, 2) if shape["D"] > 64 else (32, 4, 3)
     tail = min(inner, max(16, triton.next_power_of_2(tokens % inner + extra)))
     grid = (images * shape["H"] * triton.cdiv(rows, outer),)
-    limit = 255 if outer == 16 else None  # left to itself, ptxas spills the fp32 kernels to fit more of them
-    kernel[grid](*args, **shape, OUTER=outer, INNER=inner, TAIL=tail, num_warps=warps, num_stages=stages, maxnreg=limit)
+    limit = 255 if outer == 16 or architecture() == 100 else None  # left to itself, ptxas spills these to fit more
+    kernel[grid](
+        *args, **shape, OUTER=outer, INNER=inner, TAIL=tail, **options(warps, num_stages=stages, maxnreg=limit)
+    )
 
 
 def _shape(qkv: Tensor, prefix: Tensor | None, heads: int, queries: int) -> dict[str, int]:
@@ -237,7 +242,8 @@ def _shape(qkv: Tensor, prefix: Tensor | None, heads: int, queries: int) -> dict
 def _forward_outputs(
     qkv: Tensor, prefix: Tensor | None, old_qkv: Tensor | None, old_prefix: Tensor | None, heads: int, queries: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    batch, width, outer = qkv.shape[0], qkv.shape[2] // 3, _outer(qkv)
+    batch, width = qkv.shape[0], qkv.shape[2] // 3
+    outer = _outer(qkv, width // heads)
     return (
         qkv.new_empty(batch, queries, width),
         qkv.new_empty(0 if old_qkv is None and old_prefix is None else batch, queries, width),
@@ -297,12 +303,14 @@ forward_op.register_fake(_forward_outputs)
 backward_op.register_fake(_backward_outputs)
 
 
-def prefix_attention(qkv: Pair, prefix: Pair | None, heads: int, queries: int | None = None) -> Pair:
+def prefix_attention(
+    qkv: Pair, prefix: Pair | None, heads: int, queries: int | None = None, fused: bool = True
+) -> Pair:
     batch, tokens, packed = qkv.new.shape
     if prefix is not None and (prefix.new.shape[0] not in (1, batch) or 3 * prefix.new.shape[2] != 2 * packed):
         raise ValueError(f"a prefix of shape {tuple(prefix.new.shape)} does not fit QKV of {tuple(qkv.new.shape)}")
     count = tokens if queries is None else queries
-    if not uses_triton(qkv.new):
+    if not fused:
         return lift(lambda qkv, prefix: reference(qkv, prefix, heads, count), qkv, prefix)
     to_qkv, dtype = qkv.new.requires_grad, qkv.new.dtype
     extra, old_extra = (None, None) if prefix is None else prefix.map(lambda half: half.detach().to(dtype))

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from bench.checks import error
 from nacre_kernels.add_norm import add_in_block, backward_op, end_block, forward_op, reference, start_stream
+from nacre_kernels.measure import error
 from nacre_kernels.pair import Pair
 from tests.numerics import DTYPES, assert_close, exact, random
 

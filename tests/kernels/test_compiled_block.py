@@ -10,6 +10,7 @@ from bench.scenario import random_backbone
 from engine.backbone.block import BlockWeights, run_block
 from nacre_kernels import mlp
 from nacre_kernels.add_norm import start_stream
+from nacre_kernels.dispatch import Kernels
 from nacre_kernels.opg import Drift, Pooling, opg_loss
 from nacre_kernels.pair import Pair
 from tests.numerics import DEVICE, assert_close, random
@@ -19,7 +20,8 @@ pytestmark = pytest.mark.kernels
 
 @pytest.mark.parametrize("paired", [False, True])
 def test_it_matches_eager_and_frees_its_activations(paired, monkeypatch):
-    weights = BlockWeights.fold(random_backbone("test_vit").model.blocks[0], torch.device(DEVICE), torch.float32)
+    block = random_backbone("test_vit").model.blocks[0]
+    weights = BlockWeights.fold(block, torch.device(DEVICE), torch.float32, Kernels())
     x, prefix = random(2, 5, 64, grad=True), Pair(random(1, 4, 128, grad=True), random(1, 4, 128) if paired else None)
     slopes, allocate = [], mlp._forward_outputs
 

@@ -8,15 +8,15 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms import functional as T
 
 from engine.data.preprocess import Preprocess
-from nacre_kernels.crop import FIELDS, crop, reference
+from nacre_kernels.crop import FIELDS, batched, launch, reference
 from tests.numerics import DEVICE
 
 MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.25]
 SHAPES = [(32, 32), (75, 100), (333, 91), (1, 1), (3, 150)]
-both = pytest.mark.parametrize("kernel", [False, pytest.param(True, marks=pytest.mark.kernels)])
+every_way = pytest.mark.parametrize("crop", [reference, batched, pytest.param(launch, marks=pytest.mark.kernels)])
 
 
-def check(kernel, shapes, size, training):
+def check(crop, shapes, size, training):
     random = np.random.default_rng(0)
     # Noise, short of the extremes: where bicubic overshoot is clipped, Pillow's result depends on which axis it
     # resizes first, and that differs between its releases.
@@ -25,9 +25,9 @@ def check(kernel, shapes, size, training):
     height, width = np.array(shapes).T
     table = preprocess.random_crops(height, width, random) if training else preprocess.centre_crops(height, width)
     table[:, 0] = np.cumsum(3 * height * width) - 3 * height * width
-    inputs = [torch.from_numpy(x) for x in (np.concatenate([array.ravel() for array in arrays]), table)]
-    inputs = [x.to(DEVICE) for x in inputs] if kernel else inputs
-    actual = (crop if kernel else reference)(*inputs, MEAN, STD, size, not training, torch.float32).cpu()
+    pixels, crops = (torch.from_numpy(x) for x in (np.concatenate([array.ravel() for array in arrays]), table))
+    pixels, crops = pixels if crop is reference else pixels.to(DEVICE), crops.to(DEVICE) if crop is launch else crops
+    actual = crop(pixels, crops, MEAN, STD, size, not training, torch.float32).cpu()
 
     for result, array, row in zip(actual, arrays, table.tolist(), strict=True):
         image, box = Image.fromarray(array), dict(zip(FIELDS, row, strict=True))
@@ -41,24 +41,27 @@ def check(kernel, shapes, size, training):
         assert levels.mean().abs() < 0.1
 
 
-@both
+@every_way
 @pytest.mark.parametrize("training", [False, True])
-def test_mixed_sizes_in_one_batch(kernel, training):
-    check(kernel, SHAPES, 42, training)
+def test_mixed_sizes_in_one_batch(crop, training):
+    check(crop, SHAPES, 42, training)
 
 
-@both
+@every_way
 @pytest.mark.parametrize("training", [False, True])
-def test_a_32_pixel_image_scaled_up(kernel, training):
-    check(kernel, [(32, 32)], 224, training)
+def test_a_32_pixel_image_scaled_up(crop, training):
+    check(crop, [(32, 32)], 224, training)
 
 
-@both
+@every_way
 @pytest.mark.parametrize("training", [False, True])
-def test_a_4000_pixel_photo_scaled_down(kernel, training):
-    check(
-        kernel,
-        [(300, 4000)] if DEVICE == "cpu" and kernel else [(3000, 4000)],
-        28 if kernel and DEVICE == "cpu" else 224,
-        training,
-    )
+def test_a_4000_pixel_photo_scaled_down(crop, training):
+    interpreted = crop is launch and DEVICE == "cpu"
+    check(crop, [(300, 4000)] if interpreted else [(3000, 4000)], 28 if interpreted else 224, training)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("training", [False, True])
+def test_the_batched_crop_over_several_chunks(training, device, monkeypatch):
+    monkeypatch.setattr(f"{__name__}.DEVICE", device)
+    check(batched, SHAPES * 8, 14, training)

@@ -10,6 +10,13 @@ from tests.numerics import DEVICE, DTYPES, assert_close, exact, random
 pytestmark = pytest.mark.kernels
 
 
+@pytest.fixture(autouse=True, params=["as this GPU does", "by pointers"])
+def loads(request, monkeypatch):
+    """Every GPU can run the kernels that are meant for those before Hopper."""
+    if request.param == "by pointers":
+        monkeypatch.setattr("nacre_kernels.mlp.architecture", lambda: 80)
+
+
 def make(width, hidden, dtype):
     up, down = random(hidden, width, dtype=dtype) * 2 / width**0.5, random(hidden, width, dtype=dtype) / hidden**0.5
     return MlpWeights(up, random(hidden, dtype=dtype), down, random(width, dtype=dtype))
@@ -22,6 +29,7 @@ def make(width, hidden, dtype):
         ((1, 1, 32), 128),
         ((2, 37, 48), 200),
         ((3, 101, 192), 256),
+        ((3, 173, 32), 136),
         pytest.param((70, 197, 64), 1024, marks=pytest.mark.gpu),
     ],
 )

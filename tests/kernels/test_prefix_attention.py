@@ -63,6 +63,11 @@ def test_matches_the_textbook(dtype, batch, tokens, length, head):
     check(dtype, batch, tokens, length, head)
 
 
+def test_wide_heads_in_the_smaller_tiles_of_other_gpus(monkeypatch):
+    monkeypatch.setattr("nacre_kernels.prefix_attention.architecture", lambda: 89)
+    check(torch.float16, 2, 69, 5, 128, old=("prefix",), heads=1)
+
+
 def test_a_long_sequence():
     check(torch.float16, 1, 401, 4, 64, heads=1)
 

@@ -8,6 +8,9 @@ import shutil
 import sys
 from pathlib import Path
 
+import torch
+import torch.distributed as dist
+
 from data_shards import cli
 from engine import train
 from engine.checkpoints import PROGRESS_FILE, Checkpoints
@@ -15,9 +18,22 @@ from engine.command import TrainCommand
 from engine.runtime.world import World
 
 keep = Checkpoints.keep
+sent = []  # how many values each collective has taken since the last checkpoint
+
+
+def counting(collective):
+    def call(*args, **options):
+        tensors = [x for x in (*args, *options.values()) if isinstance(x, torch.Tensor)]
+        sent.append(max((tensor.numel() for tensor in tensors), default=0))
+        return collective(*args, **options)
+
+    return call
 
 
 def keep_and_copy(self, task, progress):
+    if self.writes:
+        (self.folder / f"sent-{task}-{len(progress['log'])}.json").write_text(str(sum(sent)))
+    sent.clear()
     keep(self, task, progress)
     self.finish_writing()
     if self.writes:
@@ -43,4 +59,6 @@ def record_alone(jobs):
 
 
 if __name__ == "__main__":
+    for name in ("all_reduce", "reduce", "reduce_scatter_tensor"):
+        setattr(dist, name, counting(getattr(dist, name)))
     record(json.loads(Path(sys.argv[-1]).read_text()))

@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from bench.checks import error
 from data_shards.pack import pack
 from engine.methods import METHODS
+from nacre_kernels.measure import error
 from tests.commands import read_results, write_photos
 from tests.launched.launchers import deepspeed, finish, free_port, torchrun
 from tests.launched.recorder import record_alone
@@ -34,6 +34,8 @@ def jobs(shards, small_flags, tmp_path_factory):
         "pearl": common,
         "pectp": [*common, "--method", "pectp", "--loss.opg-divisor", 50],
         "fp16": [*common, "--precision", "fp16", "--epochs", 1],
+        "fast": [*common, "--fast", "--first-epochs", 1, "--epochs", 3],
+        "encoded pool": [*common, "--method", "l2p", "--pool.encoder", "--epochs", 1, "--batch-size", 13],
         "fewer samples than ranks": [
             *common,
             "--shards",
@@ -64,12 +66,12 @@ def launched(request, jobs, alone, tmp_path_factory):
             json.dumps({"zero_optimization": {"stage": stage}, "train_batch_size": "auto"})
         )
         extra = [*extra, "--deepspeed-config", folder / "zero.json"]
-    # A run that one process began, and that these ranks resume in the middle of its first task.
-    (folder / "resumed").mkdir()
-    shutil.copy(alone / "pectp" / "step-0-3.safetensors", folder / "resumed" / "progress.safetensors")
-    everything = [
-        [*flags, *extra, "--out", folder / name] for name, flags in (jobs | {"resumed": jobs["pectp"]}).items()
-    ]
+    # Runs that one process began, and that these ranks resume in the middle of their first task.
+    resumed = {f"{method} resumed": jobs[method] for method in PROMPTS}
+    for method, name in zip(PROMPTS, resumed, strict=True):
+        (folder / name).mkdir()
+        shutil.copy(alone / method / "step-0-3.safetensors", folder / name / "progress.safetensors")
+    everything = [[*flags, *extra, "--out", folder / name] for name, flags in (jobs | resumed).items()]
     (folder / "jobs.json").write_text(json.dumps(everything, default=str))
     ranks = int(request.param[0])
     if "nodes" in request.param:
@@ -114,20 +116,34 @@ def test_every_job_counts_each_sample_once(jobs, alone, launched):
         assert name == "fp16" or actual["matrix"] == expected["matrix"], name
 
 
-def test_resuming_on_another_number_of_ranks(alone, launched):
-    resumed = launched[0] / "resumed"
-    assert not (resumed / "step-0-3.safetensors").exists()
-    assert (
-        error(
-            load_file(resumed / "model.safetensors")["prompts"],
-            load_file(alone / "pectp" / "model.safetensors")["prompts"],
-        )
-        < 1e-3
-    )
+@pytest.mark.parametrize("method", PROMPTS)
+def test_resuming_on_another_number_of_ranks(alone, launched, method):
+    runs = launched[0] / f"{method} resumed", alone / method
+    assert not (runs[0] / "step-0-3.safetensors").exists()
+    assert error(*(load_file(run / "step-0-4.safetensors")["optimizer.momentum_buffer"] for run in runs)) < 1e-5
+    assert error(*(load_file(run / "model.safetensors")[PROMPTS[method]] for run in runs)) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "step", "limit"), [("pearl", "1-9", 1e-3), ("fp16", "1-1", 2e-2), ("encoded pool", "1-1", 1e-3)]
+)
+def test_a_generator_gets_the_whole_batchs_gradient(alone, launched, name, step, limit):
+    """Compared apart, as PEARL's encoder has a small part of the gradient's norm."""
+    actual, expected = (load_file(root / name / f"step-{step}.safetensors") for root in (launched[0], alone))
+    moment = "optimizer.exp_avg" if "pool" in name else "optimizer.momentum_buffer"
+    inside = slice(len(actual[moment]) // 2, -20_000)  # well within the encoder's blocks
+    assert len(actual[moment][inside]) > 1000
+    assert error(actual[moment][inside], expected[moment][inside]) < limit
+
+
+def test_pearls_encoder_is_not_exchanged(launched):
+    """A later step sends the head's 3 × 200 rows and scale, the prefixes' 2 × 4 × 128 values, and four scalars."""
+    sent = json.loads((launched[0] / "pearl" / "sent-1-2.json").read_text())
+    assert 601 + 1024 < sent < 2 * 601 + 1024 + 20  # ZeRO 2 reduces each of two parts. The encoder has 62,000
 
 
 def test_only_rank_0_prints(jobs, launched):
-    assert launched[1].count("the model and results.json are in") == len(jobs) + 1
+    assert launched[1].count("the model and results.json are in") == len(jobs) + 2
 
 
 def test_one_ranks_failure_ends_all_with_its_message(shards, small_flags, tmp_path):
