@@ -13,7 +13,7 @@ from typing import Any
 
 from bench.datasets import write_cifar100
 from data_shards.pack import pack
-from engine.methods import METHODS
+from engine.methods.registry import METHODS
 
 CLASSES, TRAIN, TEST = 20, 250, 100
 BACKBONE = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"

@@ -12,8 +12,8 @@ from typing import Any, Literal
 import torch
 
 from bench import ROOT
-from engine.results import versions
 from engine.runtime.gpus import is_ampere_or_newer
+from engine.store.results import versions
 from nacre_kernels.dispatch import source_digest
 from nacre_kernels.language import INTERPRETED
 from nacre_kernels.linear import dense

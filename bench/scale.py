@@ -25,7 +25,8 @@ CACHE_GB = 0.0006  # 0.2 MB for a task and as much for the test set: too little 
 def run(root: Path, name: str, *flags: object) -> tuple[dict[str, Any], float, list[float]]:
     """The results, the seconds from process start, and the process's peak memory so far (MB) as each task ends."""
     small = ["--backbone", "test_vit", "--weights", root / "weights.safetensors", "--image-size", 16, "--device", "cpu"]
-    small += ["--ridge-width", 256, "--epochs", 1, "--cache-gb", CACHE_GB, "--eval-batch-size", 256]
+    small += [] if "pectp" in flags else ["--ridge-width", 256]
+    small += ["--epochs", 1, "--cache-gb", CACHE_GB, "--eval-batch-size", 256]
     command = [sys.executable, "-m", "engine.train", *small, "--out", root / name, *flags]
     began, peaks = time.perf_counter(), []
     with subprocess.Popen(

@@ -11,22 +11,27 @@ from torch import Tensor
 
 from bench.stock import STOCK, Stock
 from engine.backbone.adapter import survivors
-from engine.backbone.load import Pretrained
+from engine.backbone.load import Pretrained, full_name
 from engine.backbone.patches import SomePatches
 from engine.heads.ridge import Ridge
 from engine.methods.base import Method
+from engine.methods.registry import resolve
 from engine.methods.schedule import Schedule
-from engine.model import Model
+from engine.model.model import Model
+from engine.model.step import Stepper
 from engine.runtime.device import Runtime
-from engine.runtime.step import Stepper
 from engine.settings import Settings
 
 CLASSES = 5  # in each task
 
 
-@functools.lru_cache(maxsize=1)
 def random_backbone(name: str, image_size: int | None = None) -> Pretrained:
     """Every weight is drawn at random, also those that timm starts at zero or one."""
+    return _random_backbone(full_name(name), image_size)
+
+
+@functools.lru_cache(maxsize=1)
+def _random_backbone(name: str, image_size: int | None) -> Pretrained:
     with torch.device("meta"):
         model = timm.create_model(name, num_classes=0, img_size=image_size)
     generator, state = torch.Generator().manual_seed(0), {}
@@ -46,7 +51,7 @@ def disturb(method: Method, spread: float, generator: torch.Generator) -> None:
 
 def model_at(task: int, settings: Settings, runtime: Runtime) -> Model:
     """Noise stands in for what training has changed, so that no gradient or difference is trivially zero."""
-    model = Model(settings.planned_for(20), random_backbone(settings.backbone, settings.image_size), runtime)
+    model = Model(resolve(settings, 20), random_backbone(settings.backbone, settings.image_size), runtime)
     method, generator = model.method, torch.Generator().manual_seed(1)
 
     for n in range(task + 1):
@@ -61,6 +66,7 @@ def model_at(task: int, settings: Settings, runtime: Runtime) -> Model:
         method.classifier.rows = torch.randn(CLASSES * task, settings.ridge_width, generator=generator).to(
             runtime.device
         )
+        method.classifier.refresh()
     return model
 
 

@@ -18,7 +18,7 @@ from bench.machine import DEVICE, GPU, KERNELS, synchronize
 from bench.scenario import RandomBatch, random_backbone
 from bench.test_steps import BACKBONES, HARDWARE, Case
 from data_shards.pack import pack
-from engine.runtime.step import Stepper
+from engine.model.step import Stepper
 from engine.train import main
 
 BACKBONE = "ViT-B" if GPU else "ViT-Ti"
@@ -98,6 +98,7 @@ def test_cifar100(
         tasks,
         "--preprocess",
         "pilot",
+        "--as-published",
         *weights,
         *["--fast"] * fast,
     ]

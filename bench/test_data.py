@@ -21,10 +21,10 @@ from data_shards.index import ShardSet
 from data_shards.pack import pack
 from data_shards.read import read_images
 from data_shards.threads import thread_pool
-from engine.batches import batches
 from engine.data.preprocess import Preprocess
 from engine.data.tasks import Task
 from engine.methods.schedule import Schedule
+from engine.model.batches import batches
 from engine.runtime.device import Runtime
 from engine.settings import Hardware
 from nacre_kernels.measure import error

@@ -37,7 +37,7 @@ def test_ridge(contender: str, measure: Measure) -> None:
         for name, buffer in empty.items():
             setattr(head, name, buffer)
         torch.manual_seed(0)
-        head.learn(zip(features.split(256), labels.split(256), strict=True), 5, COUNT)
+        head.learn(zip(features.split(256), labels.split(256), strict=True), labels.bincount())
         return head.rows
 
     def plain(solve_each: bool = contender == "eager") -> Tensor:

@@ -18,14 +18,16 @@ from bench.report import CONTENDERS
 from bench.scenario import RandomBatch, model_at, random_backbone, stock_twin
 from bench.stock import Stock, best_backend
 from engine.backbone.vit import FrozenViT
+from engine.methods.pectp import PectpSettings
+from engine.methods.registry import method_type
 from engine.methods.schedule import Schedule
-from engine.model import Model, method_type
+from engine.model.model import Model
+from engine.model.step import Stepper
 from engine.runtime.device import DTYPES, Runtime
 from engine.runtime.ranks import LaunchedWorld
 from engine.runtime.relay import RelayOptimizer
-from engine.runtime.step import Stepper
 from engine.runtime.world import World
-from engine.settings import Hardware, PectpSettings, Settings
+from engine.settings import Hardware, Settings
 from nacre_kernels.measure import graphed
 
 SIDE = 32 if REHEARSAL else 224
@@ -42,7 +44,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "PEARL with OPG": {"method": "pearl", "retention": "ipg,opg-block,opg-dim"},
     "PECTP": {"method": "pectp"},
     "PECTP with --fast": {"method": "pectp", "fast": True},
-    "PECTP, 30 prompt tokens": {"method": "pectp", "pectp": PectpSettings(tokens=30)},
+    "PECTP, 30 prompt tokens": {"method": "pectp", "pectp": {"tokens": 30}},
     "RanPAC": {"method": "ranpac"},
     "L2P": {"method": "l2p"},
     "DualPrompt": {"method": "dualprompt"},
@@ -92,7 +94,10 @@ class Case:
         depth, tokens = len(vit.blocks), round(self.schedule().patches * vit.patch_embed.num_patches) + 1
         last = 1 if settings.retention or (settings.method == "pectp" and not self.first) else 0.25  # or only its QKV
         if settings.method == "pectp":
-            tokens, passes = tokens + settings.pectp.tokens, (2 if self.first else 3) * (depth - 1 + last)
+            tokens, passes = (
+                tokens + settings.group("pectp", PectpSettings).tokens,
+                (2 if self.first else 3) * (depth - 1 + last),
+            )
         elif settings.method == "pearl" and not self.first:
             passes = depth - 2 + 0.25 + 3 * (0.75 + last)
         elif settings.method in ("pearl", "ranpac", "aper-adapter", "ease"):

@@ -6,7 +6,7 @@ from typing import Annotated
 from tyro.conf import OmitArgPrefixes, Positional, arg
 
 from data_shards import cli
-from data_shards.foreign import Choices
+from data_shards._foreign.indexing import Choices
 from data_shards.locate import open_shards
 
 

@@ -1,11 +1,16 @@
-"""The user's cache, and writing to folders that several processes share."""
+"""The user's cache, and the lock and the atomic write that everything else uses."""
 
 import fcntl
+import glob
 import hashlib
 import os
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
+from tempfile import TemporaryDirectory
+
+PARTIAL = ".nacre-partial"  # ends the name of a folder that holds something being written
 
 
 def cache_folder(kind: str, key: bytes) -> Path:
@@ -21,33 +26,68 @@ def leaves_folder(name: str) -> bool:
 
 
 def sha256(path: Path) -> str:
-    with path.open("rb") as file:
+    with naming(path), path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def why_not_new(folder: Path) -> str | None:
+    """What keeps a finished folder from being renamed to `folder`, if anything does."""
+    target = folder.resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        return f"{folder} already exists and is never overwritten; choose another folder, or delete it first"
+    if target.is_mount() or target == Path.cwd():
+        return f"{folder} is a mount point or the current folder; give a new folder inside it"
+    return None
+
+
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Create `folder` and wait to be its only writer. The lock ends with the process, however that ends."""
+def naming(path: Path) -> Iterator[None]:
+    """Puts `path` into an OSError that names no file, as after a failed write, or only a temporary one."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and (error.filename is None or PARTIAL in str(error.filename)):
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
+def locked(folder: Path, wait: bool = True) -> Iterator[None]:
+    """Create `folder` and be its only writer; without `wait`, or raise BlockingIOError. It ends with the process."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ".lock").open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+        with naming(folder):
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         yield
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which then becomes `path` in one step. For a folder's only writer."""
+    """Where to write a file or a folder, which then becomes `path` in one step. It replaces only an empty folder.
+
+    That place is in a temporary folder, which also catches a library's own temporary files. If a killed writer leaves
+    it behind, the next writer of `path` removes it.
+    """
+    prefix = f".{path.name[:50]}."
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")  # one fixed name, so that killed processes pile nothing up
-    try:
-        yield partial
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
+    for earlier in path.parent.glob(f"{glob.escape(prefix)}{'?' * 8}{PARTIAL}"):
+        with suppress(OSError), locked(earlier, wait=False):
+            shutil.rmtree(earlier)
+    with naming(path), TemporaryDirectory(PARTIAL, prefix, path.parent) as scratch, locked(Path(scratch)):
+        yield (partial := Path(scratch, "new"))
+        _sync(partial)
         partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        _sync(path.parent)
 
 
 def write_whole(path: Path, data: bytes) -> None:
     with replacing(path) as partial:
         partial.write_bytes(data)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -3,10 +3,10 @@
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from data_shards._foreign.indexing import Choices, index_home, open_foreign
+from data_shards._foreign.layout import list_tars, tar_names
 from data_shards.errors import ShardError
-from data_shards.foreign import Choices, index_home, open_foreign
 from data_shards.index import INDEX_FILE, TABLE_FILE, ShardSet, is_index
-from data_shards.layout import list_tars, tar_names
 
 
 def open_shards(location: str, choices: Choices | None = None) -> ShardSet:
@@ -16,8 +16,8 @@ def open_shards(location: str, choices: Choices | None = None) -> ShardSet:
     """
     where = without_credentials(location)
     if "://" in location:
-        from data_shards.mirror import mirror  # imports fsspec, which local sets need not wait for
-        from data_shards.remote import Remote
+        from data_shards._remote.mirror import mirror  # imports fsspec, which local sets need not wait for
+        from data_shards._remote.remote import Remote
 
         folder = mirror(Remote(location, where), choices)
     else:

@@ -11,13 +11,15 @@ from typing import Annotated
 
 from tyro.conf import FlagCreatePairsOff, Positional, arg
 
-from data_shards import archive, cifar, cli
-from data_shards.check import check_images
+from data_shards import cli
+from data_shards._sources import archive, cifar
+from data_shards._sources.check import check_images
+from data_shards._sources.folders import list_folder
+from data_shards._sources.listing import HOLDOUT, check_classes, check_holdout, hold_out
+from data_shards._sources.manifest import list_csv
 from data_shards.errors import ShardError
-from data_shards.folders import list_folder
+from data_shards.files import naming, replacing, why_not_new
 from data_shards.index import ShardSet
-from data_shards.listing import HOLDOUT, check_classes, check_holdout, hold_out
-from data_shards.manifest import list_csv
 
 log = logging.getLogger(__name__)
 
@@ -46,11 +48,9 @@ def pack(
         raise ShardError(f"--workers must be at least 1, not {workers}")
     if not source.exists() and str(source) != cifar.NAME:
         raise ShardError(f"{source} does not exist; give a folder or archive of images, a CSV file, or {cifar.NAME}")
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise ShardError(f"{out} already exists and is never overwritten; choose another folder, or delete it first")
+    if reason := why_not_new(out):
+        raise ShardError(reason)
     target = out.resolve()
-    if target.is_mount() or target == Path.cwd():
-        raise ShardError(f"{out} is a mount point or the current folder; give a new folder inside it")
 
     with _as_files(source, target) as files:
         entries = list_folder(files) if files.is_dir() else list_csv(files)
@@ -65,12 +65,9 @@ def pack(
 
         from data_shards.write import write_set  # imports torch through webdataset; bad input need not wait for that
 
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".packing-", dir=target.parent) as scratch:
-            staged = Path(scratch) / "set"  # a temporary folder itself is private to its owner
+        with replacing(target) as staged:
             staged.mkdir()
             write_set(staged, good, facts, shard_bytes=shard_mb * 1e6, progress=progress)
-            staged.rename(target)  # atomic, and fails if anything has been put there meanwhile
     return ShardSet.open(out)
 
 
@@ -84,7 +81,9 @@ def _as_files(source: Path, target: Path) -> Iterator[Path]:
         folder = Path(scratch, source.name)
         folder.mkdir()
         try:
-            yield archive.unpack(source, folder) if source.exists() else cifar.write_cifar100(folder)
+            with naming(target.parent):
+                files = archive.unpack(source, folder) if source.exists() else cifar.write_cifar100(folder)
+            yield files
         except ShardError as error:  # name the files as the user knows them
             raise ShardError(str(error).replace(str(folder), str(source))) from error
 

@@ -7,8 +7,8 @@ import zlib
 import numpy as np
 from webdataset.tariterators import tar_file_iterator
 
+from data_shards._sources.folders import IMAGE_SUFFIXES
 from data_shards.errors import ShardError
-from data_shards.folders import IMAGE_SUFFIXES
 from data_shards.index import REPAIR, ShardSet
 
 

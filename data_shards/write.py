@@ -12,10 +12,10 @@ import numpy as np
 from tqdm import tqdm
 from webdataset import TarWriter
 
-from data_shards.check import Facts
+from data_shards._sources.check import Facts
+from data_shards._sources.listing import Entry
 from data_shards.errors import ShardError
 from data_shards.index import SAMPLE, SPLITS, Shard, write_index
-from data_shards.listing import Entry
 from data_shards.threads import thread_pool
 
 

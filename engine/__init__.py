@@ -5,20 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from engine.errors import NacreError
-    from engine.inference import Prediction, Unreadable
-    from engine.learner import Evaluation, Learner
+    from engine.model.inference import Prediction, Unreadable
+    from engine.model.learner import Evaluation, Learner
     from engine.settings import Hardware, Settings
 
 __all__ = ["Evaluation", "Hardware", "Learner", "NacreError", "Prediction", "Settings", "Unreadable"]
 
 _MODULES = {
-    "Evaluation": "learner",
+    "Evaluation": "model.learner",
     "Hardware": "settings",
-    "Learner": "learner",
+    "Learner": "model.learner",
     "NacreError": "errors",
-    "Prediction": "inference",
+    "Prediction": "model.inference",
     "Settings": "settings",
-    "Unreadable": "inference",
+    "Unreadable": "model.inference",
 }
 
 

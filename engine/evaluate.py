@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Literal
 from tyro.conf import FlagCreatePairsOff
 
 from data_shards import cli
+from engine.cli.use import InferenceFlags, collect_seldom, say
 from engine.errors import NacreError
-from engine.results import percent, some_of
-from engine.sources import as_shards
-from engine.use import InferenceFlags, collect_seldom, say
+from engine.model.sources import as_shards
+from engine.store.results import percent, some_of
 
 if TYPE_CHECKING:
-    from engine.learner import Evaluation
+    from engine.model.learner import Evaluation
 
 NAMES_SHOWN = 20
 

@@ -9,8 +9,9 @@ from typing import Annotated
 from tyro.conf import Positional, arg
 
 from data_shards import cli
+from data_shards.files import write_whole
+from engine.cli.use import ModelFlags, collect_seldom, say
 from engine.errors import NacreError
-from engine.use import ModelFlags, collect_seldom, say
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,12 +29,10 @@ def export(command: Command) -> None:
     if not find_spec("onnxscript"):
         raise NacreError("exporting needs the onnx extra: pip install 'nacre-cil[onnx]'")
     model = command.load().model
-    from engine.onnx_model import to_onnx
-    from engine.storage import write_atomically
+    from engine.model.onnx_model import to_onnx
 
-    out.parent.mkdir(parents=True, exist_ok=True)
     data, side = to_onnx(model), model.preprocess.size
-    write_atomically(out, lambda partial: partial.write_bytes(data))
+    write_whole(out, data)
     say(f"{out}: images [batch, 3, {side}, {side}] to scores [batch, {len(model.classes)}], {len(data) / 1e6:,.1f} MB")
 
 

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Annotated
 from tyro.conf import FlagCreatePairsOff, Positional, arg
 
 from data_shards import cli
-from engine.errors import NacreError
+from engine.cli.use import InferenceFlags, collect_seldom, say
+from engine.errors import FlagError, NacreError
 from engine.settings import require_range
-from engine.use import InferenceFlags, collect_seldom, say
 
 if TYPE_CHECKING:
-    from engine.inference import Prediction
+    from engine.model.inference import Prediction
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,7 @@ class Command(InferenceFlags):
         super().__post_init__()
         require_range(self, "", 1, math.inf, "top")
         if not self.images:
-            raise ValueError("give at least one image or folder after RUN")
+            raise FlagError("give at least one image or folder after RUN")
 
 
 def _line(prediction: "Prediction", as_json: bool) -> str:
@@ -47,7 +47,7 @@ def _line(prediction: "Prediction", as_json: bool) -> str:
 
 def predict(command: Command) -> None:
     learner = command.load()
-    from engine.inference import Unreadable
+    from engine.model.inference import Unreadable
 
     failed = False
     with closing(learner.stream(command.images, top=command.top)) as results:

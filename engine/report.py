@@ -8,9 +8,10 @@ from typing import Annotated
 from tyro.conf import Positional, arg
 
 from data_shards import cli
-from engine.comparison import group_runs
-from engine.errors import NacreError
-from engine.page import OPENING, render
+from data_shards.files import write_whole
+from engine.errors import FlagError, NacreError
+from engine.reporting.comparison import group_runs
+from engine.reporting.page import OPENING, render
 
 
 @dataclass(frozen=True)
@@ -24,16 +25,14 @@ class Command:
 
     def __post_init__(self) -> None:
         if not self.runs:
-            raise ValueError("give at least one run's folder")
+            raise FlagError("give at least one run's folder")
 
 
 def report(command: Command) -> None:
     out = command.out
     if out.exists() and not (out.is_file() and out.read_bytes().startswith(OPENING.encode())):
         raise NacreError(f"{out} already exists and is not a report; give another --out")
-    page = render(group_runs(command.runs))
-    out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_text(page, encoding="utf-8", errors="replace")
+    write_whole(out, render(group_runs(command.runs)).encode(errors="replace"))
     print(f"the report is in {out}")
 
 

@@ -1,4 +1,4 @@
-"""`python -m engine.train`. PyTorch is imported only once the flags have been found sound."""
+"""`python -m engine.train`. PyTorch is imported only once the common flags have been found sound."""
 
 import os
 import sys
@@ -7,27 +7,16 @@ from typing import TYPE_CHECKING
 
 from data_shards import cli
 from data_shards.locate import open_shards
-from engine import demo
-from engine.command import TrainCommand
+from engine.cli import demo
+from engine.cli.flags import TrainCommand, Typed, first_look, parse
+from engine.cli.use import collect_seldom
 from engine.errors import NacreError
-from engine.recipes import RECIPES
-from engine.use import collect_seldom
+from engine.run.recipes import RECIPES
+from engine.store.metrics import mean
+from engine.store.results import percent
 
 if TYPE_CHECKING:
     from engine.runtime.world import World
-
-
-def defaults_for(command: TrainCommand) -> TrainCommand | None:
-    """What the flags that were not given fall back to, where that depends on those that were."""
-    if command.recipe:
-        recipe = RECIPES[command.recipe]
-        settings = recipe.settings_for(command.settings.method)
-        return TrainCommand(settings=settings, tasks=recipe.tasks, order_seed=recipe.order_seed)
-    if command.parent:
-        from engine.storage import SavedModel
-
-        return TrainCommand(settings=SavedModel.open(command.parent).settings)
-    return None if command.shards else demo.DEFAULTS
 
 
 def list_recipes() -> None:
@@ -50,31 +39,44 @@ def join_world(command: TrainCommand) -> "World":
     return LaunchedWorld(gpu=command.hardware.device != "cpu" and torch.cuda.is_available())
 
 
-def train(command: TrainCommand, world: "World") -> None:
-    world.configure(command.deepspeed_config, command.settings.batch_size, command.hardware.accumulate)
+def train(typed: Typed, world: "World") -> None:
+    from engine.cli.planning import overridden, plan_runs
+    from engine.run.sweep import sweep
+
+    command, speaks = typed.command, world.rank == 0
     if not command.shards:
-        if world.rank == 0:
+        if speaks:
             demo.pack_digits()
         world.collect(None)
-    shards = open_shards(command.shards or str(demo.SHARDS))
-    from engine.sweep import sweep
-
-    sweep(command, shards, world)
-
-
-def _run(command: TrainCommand) -> None:
-    if command.list_recipes:
-        list_recipes()
-        return
-    world = join_world(command)
-    with world.guard():
-        train(command, world)
+    shards, recipe = open_shards(command.shards or str(demo.SHARDS)), RECIPES.get(command.recipe or "")
+    plans = plan_runs(typed, shards, world.local_size)
+    batch_size = next((plan.settings.batch_size for plan in plans if plan.settings.batch_size), None)
+    world.configure(command.deepspeed_config, batch_size, command.hardware.accumulate)
+    if recipe and len(shards.classes) != recipe.classes and speaks:
+        found = f"--recipe {command.recipe} is for {recipe.classes} classes, but the shards have {len(shards.classes)}"
+        print(f"warning: {found}; its published figures will not be comparable", file=sys.stderr)
+    for method, results in sweep(plans, world).items():
+        if recipe and speaks:
+            average, final = (mean([each[key] for each in results]) for key in ("average_accuracy", "final_accuracy"))
+            changes = ", ".join(overridden(recipe, next(p for p in plans if p.settings.method == method), typed))
+            note = f"Not the published experiment: this run changes {changes}." if changes else recipe.note
+            print(
+                f"{command.recipe}: average {percent(average)} (published {percent(recipe.published[0])})  "
+                f"final {percent(final)} (published {percent(recipe.published[1])}). {note}"
+            )
 
 
 def main(args: Sequence[str] | None = None) -> None:
     # The deepspeed launcher adds this flag; the environment says the same.
     args = [arg for arg in (sys.argv[1:] if args is None else args) if not arg.startswith("--local_rank=")]
-    cli.run(TrainCommand, _run, prog="python -m engine.train", errors=(NacreError,), args=args, defaults=defaults_for)
+    with cli.reporting(NacreError):
+        if first_look(args).list_recipes:
+            list_recipes()
+            return
+        typed = parse(args)
+        world = join_world(typed.command)
+        with world.guard():
+            train(typed, world)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
 """Running the product's commands on a small made-up dataset and a small random backbone."""
 
+import itertools
 import json
+import math
 import os
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 ROOT = Path(__file__).parents[1]
+LEARNING = ("--epochs", "20", "--batch-size", "24", "--lr", "0.1")  # enough for PEARL and PECTP to pass `assert_learnt`
 
 
 def write_photos(folder, classes, train=8, test=4, side=24):
@@ -23,6 +27,21 @@ def write_photos(folder, classes, train=8, test=4, side=24):
                 (folder / split / name).mkdir(parents=True, exist_ok=True)
                 Image.fromarray(pixels).save(folder / split / name / f"{n:03}.png")
     return folder
+
+
+def fitted(small_flags, method, trains=True):
+    """Without those that the method would refuse."""
+    unread = ["--ridge-width"] * (method not in ("pearl", "ranpac"))
+    unread += ["--epochs", "--batch-size"] * (method == "simplecil" or not trains)
+    return [word for pair in itertools.batched(small_flags, 2) if pair[0] not in unread for word in pair]
+
+
+def assert_learnt(results):
+    """The test classes are so easy that accuracy says little about training. The loss has to end well below chance."""
+    trained = [task for task in results["tasks"] if task["trace"]]
+    assert trained
+    for task in trained:
+        assert statistics.fmean(task["trace"]["loss"][-4:]) < 0.8 * math.log(len(task["classes"]))
 
 
 def read_results(run):

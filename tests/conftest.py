@@ -1,3 +1,5 @@
+import itertools
+
 import huggingface_hub
 import pytest
 from hypothesis import settings
@@ -7,7 +9,7 @@ from bench.machine import GPU, KERNELS
 from bench.scenario import random_backbone
 from data_shards.pack import pack
 from engine.train import main
-from tests.commands import write_photos
+from tests.commands import fitted, write_photos
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
@@ -57,7 +59,11 @@ def train(shards, small_flags, tmp_path):
     """`train(*flags)` runs `engine.train` in this process, and returns the run's folder. Later flags win."""
 
     def run(*flags, out="run"):
-        main(["--shards", str(shards), *small_flags, "--out", str(tmp_path / out), *map(str, flags)])
+        flags = list(map(str, flags))
+        after = dict(itertools.pairwise(flags))
+        method = after.get("--method", after.get("--recipe", "pearl").partition("-")[0])
+        small = fitted(small_flags, method, trains=(method, after.get("--adapter")) != ("ranpac", "none"))
+        main(["--shards", str(shards), *small, "--out", str(tmp_path / out), *flags])
         return tmp_path / out
 
     return run
@@ -72,7 +78,7 @@ def refusal(capsys):
         with pytest.raises(SystemExit) as stop:
             call(*args, **options)
         assert stop.value.code not in (0, None)
-        (line,) = capsys.readouterr().err.split("\r")[-1].splitlines()
+        (line,) = (line for line in capsys.readouterr().err.splitlines() if not line.startswith("task "))
         assert line.startswith("error: ")
         return line
 

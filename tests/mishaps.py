@@ -14,7 +14,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-import engine.run  # noqa: F401
+import engine.cli.planning
+import engine.run.sweep  # noqa: F401
 from engine.train import main
 
 

@@ -8,6 +8,8 @@ from safetensors.torch import load_file
 from torchvision import transforms
 
 from engine import Hardware, Learner, Settings, predict
+from engine.settings import flag
+from tests.commands import fitted
 
 CPU = Hardware(device="cpu")
 
@@ -18,7 +20,11 @@ def weights_of(small_flags):
 
 def small_learner(small_flags, planned_tasks=2, **settings):
     """What `small_flags` say, from Python."""
-    settings = Settings(backbone="test_vit", image_size=32, ridge_width=200, epochs=2, batch_size=6, **settings)
+    kept = fitted(small_flags, settings.get("method", "pearl"))
+    sizes = {
+        name: value for name, value in {"ridge_width": 200, "epochs": 2, "batch_size": 6}.items() if flag(name) in kept
+    }
+    settings = Settings(backbone="test_vit", image_size=32, **sizes, **settings)
     return Learner.create(settings, hardware=CPU, weights=weights_of(small_flags), planned_tasks=planned_tasks)
 
 

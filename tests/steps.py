@@ -7,9 +7,9 @@ import torch
 from bench.checks import flat
 from bench.machine import KERNELS
 from bench.scenario import RandomBatch, model_at, stock_twin
-from engine.model import method_type
+from engine.methods.registry import method_type
+from engine.model.step import Stepper
 from engine.runtime.device import Runtime
-from engine.runtime.step import Stepper
 from engine.settings import Hardware
 from nacre_kernels.measure import error
 from tests.numerics import DEVICE

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.commands import ROOT, read_results
+from tests.commands import LEARNING, ROOT, assert_learnt, read_results
 
 
 def check_output(*command, cwd=None):
@@ -59,9 +59,20 @@ def test_it_packs_and_trains(checkout, photos, small_flags, tmp_path, source):
     work.mkdir()
     check_output(python, "-E", "-m", "data_shards.pack", photos, "data_shards/omni", cwd=work)
     check_output(
-        python, "-E", "-m", "engine.train", "--shards", "data_shards/omni", *small_flags, "--out", "run", cwd=work
+        python,
+        "-E",
+        "-m",
+        "engine.train",
+        "--shards",
+        "data_shards/omni",
+        *small_flags,
+        *LEARNING,
+        "--out",
+        "run",
+        cwd=work,
     )
-    assert read_results(work / "run")["final_accuracy"] > 50
+    assert_learnt(read_results(work / "run"))
+    check_output(python, "-E", "-m", "engine.report", "run", cwd=work)  # whose templates are not Python
     where = check_output(
         python, "-E", "-c", "import engine, data_shards; print(engine.__file__, data_shards.__file__)", cwd=work
     )

@@ -11,6 +11,7 @@ from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
 from bench.stock.attention import attend
+from engine.methods.retention import LossSettings, retention_terms
 from engine.methods.schedule import FAST_PATCHES, Schedule
 from engine.settings import Settings
 
@@ -84,8 +85,8 @@ class Stock(nn.Module):
         self.masks: Masks | None = None  # replaces F.dropout, to compare a first task exactly
         self.patches: Tensor | None = None  # [batch, count]: the only ones that a step sees, to compare with --fast
         self.shares_trunk = False  # whether the blocks that the two passes have in common run once
-        terms = settings.retention_terms(self.default_terms)
-        self.terms = {term: getattr(settings.loss, term.replace("-", "_")) for term in terms}
+        terms, self.weights = retention_terms(settings, self.default_terms), settings.group("loss", LossSettings)
+        self.terms = {term: getattr(self.weights, term.replace("-", "_")) for term in terms}
         self.pooled = any(term not in ("ipg", "opg-logit") for term in terms)
         self.block, self.embed = self.compiled(block_forward), self.compiled(self._embed)
         self.build()
@@ -173,7 +174,7 @@ class Stock(nn.Module):
         if self.pooled:
             pooled = opg([a - b for a, b in zip(new, old, strict=True)], self.terms)
             pooled = pooled if self.patches is None else pooled / FAST_PATCHES
-            loss = loss + pooled / (new[0].shape[0] * len(new) * self.settings.loss.opg_divisor)
+            loss = loss + pooled / (new[0].shape[0] * len(new) * self.weights.opg_divisor)
         if "opg-logit" in self.terms:
             loss = loss + self.terms["opg-logit"] * kl(logits[0] / 2, logits[1].detach() / 2)
         return loss

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from bench.stock.adapted import StockAdapter
 from bench.stock.base import cos, kl, sinusoids
+from engine.methods.pearl import PearlSettings
 
 
 class StockPearl(StockAdapter):
@@ -18,7 +19,8 @@ class StockPearl(StockAdapter):
 
     def build(self) -> None:
         super().build()
-        options, width = self.settings.pearl, self.vit.embed_dim
+        self.options = self.settings.group("pearl", PearlSettings)
+        options, width = self.options, self.vit.embed_dim
         self.tokens, self.slice = self.parameter("encoder.tokens"), self.parameter("encoder.slice")
         self.encoder = self.load_encoder("encoder.blocks.", options.depth)
         self.to_prefix = self.loaded(nn.Linear(width, 2 * width), "encoder.to_prefix.")
@@ -46,7 +48,7 @@ class StockPearl(StockAdapter):
         with self.autocast():
             encoded = self.encode()
         if self.task == 0:
-            encoded.register_hook(lambda grad: self.settings.pearl.first_gradient * grad)
+            encoded.register_hook(lambda grad: self.options.first_gradient * grad)
             feature, _ = self(images, self.by_block(encoded), dropout=True)
             return F.cross_entropy(self.scale * cos(feature, self.rows), labels)
         mixed = self.alpha * self.memory + (1 - self.alpha) * encoded
@@ -63,17 +65,17 @@ class StockPearl(StockAdapter):
     ) -> tuple[Tensor, Tensor]:
         h_new, h_old = F.relu(new @ self.R), F.relu(old @ self.R)
         a, b = self.scale * cos(h_new, self.W), self.scale * cos(h_old, self.W)
-        name = self.settings.pearl.divergence
+        name = self.options.divergence
         if name == "cosine":
             divergence = 1 - (F.normalize(a) * F.normalize(b)).sum(1).mean()
         else:
             divergence = kl(a, b) if name == "kl" else F.l1_loss(a, b) if name == "mae" else F.mse_loss(a, b)
         loss = F.cross_entropy(self.scale * cos(h_new, self.rows), labels)
         loss = loss + self.retention(mixed - self.memory, news, olds, (a, b))
-        return loss, self.settings.pearl.gain * divergence.detach()
+        return loss, self.options.gain * divergence.detach()
 
     def after_update(self) -> None:
-        o = self.settings.pearl
+        o = self.options
         if self.task > 0 and o.momentum == "nka":
             level = torch.sigmoid(self.mae if o.sigmoid == "plain" else 10 * (self.mae - 0.5))
             self.alpha.copy_(o.gamma * self.alpha + (1 - o.gamma) * (o.alpha_min + (o.alpha_max - o.alpha_min) * level))

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bench.stock.base import Stock, cos, sinusoids
+from engine.methods.pool import PoolSettings
 
 
 def as_prefix(rows: Tensor) -> Tensor:
@@ -26,7 +27,8 @@ class StockPool(Stock):
         self.head = self.loaded(nn.Linear(weight.shape[1], weight.shape[0]), "head.")
         self.prompts = self.growing("prompts", "pool.entries")
         self.register_buffer("memory", self.state["pool.memory"])
-        if self.settings.pool.encoder:
+        self.options = self.settings.group("pool", PoolSettings)
+        if self.options.encoder:
             self.encoder = self.load_encoder("pool.encoder.blocks.", 2)
             entries, rows = len(self.earlier_prompts) + len(self.prompts), self.prompts.shape[2]
             segments = [entry // len(self.prompts) + 1 for entry in range(entries) for _ in range(rows)]
@@ -41,7 +43,7 @@ class StockPool(Stock):
     def pool(self) -> Tensor:
         """[entries, blocks, rows, width]"""
         pool = torch.cat([self.earlier_prompts, self.prompts])
-        if not self.settings.pool.encoder:
+        if not self.options.encoder:
             return pool
         entries, blocks, rows, width = pool.shape
         x = pool.transpose(0, 1).reshape(blocks, entries * rows, width) + self.positions
@@ -49,7 +51,7 @@ class StockPool(Stock):
             for block in self.encoder:
                 x = block(x)
         pool = x.view(blocks, entries, rows, width).transpose(0, 1)
-        known, momentum = self.memory.shape[0], self.settings.pool.momentum
+        known, momentum = self.memory.shape[0], self.options.momentum
         return torch.cat([momentum * self.memory + (1 - momentum) * pool[:known], pool[known:]])
 
     def _choose(self, query: Tensor, training: bool) -> tuple[Any, Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from engine.backbone.adapter import AdapterWeights
-from nacre_kernels.add_norm import Stream, add_in_block, end_block
+from nacre_kernels.add_norm import Pending, Stream, add_in_block, end_block
 from nacre_kernels.dispatch import Kernels
 from nacre_kernels.linear import dense
 from nacre_kernels.mlp import MlpWeights, mlp
@@ -69,7 +69,8 @@ def run_block(
     mixed = prefix_attention(qkv, prefix, weights.heads, queries, weights.kernels.prefix_attention)
     attended = mixed.map(lambda half: dense(half, weights.proj, weights.proj_bias))
     middle = add_in_block(stream if queries is None else stream.first(queries), attended, weights.eps)
-    branch = mlp(middle.normed, weights.mlp, middle.moments, weights.kernels.mlp)
+    moments = middle.moments if isinstance(middle, Pending) else None
+    branch = mlp(middle.normed, weights.mlp, moments, weights.kernels.mlp)
     if adapter is not None:
         branch = lift(lambda branch, values: branch + adapter(values, keys, branch.dtype), branch, middle.values())
     return end_block(middle, branch, next_prompts, weights.eps, drift, pooled)

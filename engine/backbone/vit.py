@@ -22,14 +22,14 @@ from nacre_kernels.pair import Pair, needs_grad
 class State(NamedTuple):
     """The input of block `depth`."""
 
-    packed: Stream
+    stored: Stream
     depth: int = 0
     drift: Drift = Drift()  # if asked for
 
     @property
     def stream(self) -> Pair:
         """[batch, tokens, width], fp32"""
-        return self.packed.values()
+        return self.stored.values()
 
 
 def _embed(pixels: Pixels, weight: Tensor, leading: Tensor, positions: Tensor, patch: int, spare: int) -> Tensor:
@@ -114,29 +114,38 @@ class FrozenViT:
         pooling   the OPG terms for which to collect h_new - h_old
         outputs   how many leading tokens of the last block are read; None, or any OPG term, computes all
         """
-        (stream, start, drift), opg = state, any(pooling)
-        stop = self.depth if stop is None else stop
+        stream, start, drift = state
+        stop, opg = self.depth if stop is None else stop, any(pooling)
         for n in range(start, stop):
             prefix = prefixes.get(n) if prefixes else None
-            weights, adapter = self.blocks[n], self.adapters[n] if self.adapters else None
-            if self.merged and not needs_grad(stream.rest.new, None if prefix is None else prefix.new):
-                weights, adapter = self.merged[n], None
+            weights, adapter = self._weights(n, needs_grad(stream.normed.new, None if prefix is None else prefix.new))
             stream, sums = self._block(
-                stream, weights, prefix, adapter,
-                None if keys is None or adapter is None else keys * self.depth + n,
-                prompts[n + 1] if n + 1 < len(prompts) else None,
-                outputs if n == self.depth - 1 and not opg else None,
-                opg, drift.carried(pooling),
-            )  # fmt: skip
-            drift = drift.extended(pooling, *sums) if sums else drift
+                stream,
+                weights,
+                prefix=prefix,
+                adapter=adapter,
+                keys=None if keys is None or adapter is None else keys * self.depth + n,  # other masks in each block
+                next_prompts=prompts[n + 1] if n + 1 < len(prompts) else None,
+                queries=outputs if n == self.depth - 1 and not opg else None,
+                drift=opg,
+                pooled=drift.carried(pooling),
+            )
+            if sums:  # there are none below the block at which the two passes part
+                drift = drift.extended(pooling, *sums)
         return State(stream, stop, drift)
+
+    def _weights(self, block: int, differentiated: bool) -> tuple[BlockWeights, AdapterWeights | None]:
+        """A block and the adapter to run beside it. An MLP with its adapter merged in has no backward pass."""
+        if self.merged and not differentiated:
+            return self.merged[block], None
+        return self.blocks[block], self.adapters[block] if self.adapters else None
 
     def final_norm(self, tokens: Tensor) -> Tensor:
         return F.layer_norm(tokens, (self.width,), self.norm[0], self.norm[1], self.eps)
 
     def feature(self, state: State) -> Pair:
         """The class token after the final LayerNorm: [batch, width], fp32."""
-        return state.packed.first(1).values().map(lambda half: self.final_norm(half[:, 0]))
+        return state.stored.first(1).values().map(lambda half: self.final_norm(half[:, 0]))
 
     def __call__(self, images: Tensor) -> Tensor:
         return self.feature(self.run(self.enter(self.embed(images)))).new

@@ -38,8 +38,10 @@ class Preprocess:
             out_top=np.rint((tall - self.size) / 2), out_left=np.rint((wide - self.size) / 2),
         )  # fmt: skip
 
-    def random_crops(self, height: np.ndarray, width: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        """torchvision's RandomResizedCrop and RandomHorizontalFlip, drawn for all images at once."""
+    def random_crops(
+        self, height: np.ndarray, width: np.ndarray, random: np.random.Generator, flip: bool
+    ) -> np.ndarray:
+        """torchvision's RandomResizedCrop and, with `flip`, RandomHorizontalFlip, drawn for all images at once."""
         # Where no attempt fits: the centre, at the nearest aspect that is allowed.
         tall, wide = np.minimum(height, np.rint(width / ASPECT[0])), np.minimum(width, np.rint(height * ASPECT[1]))
         found = np.zeros(len(height), bool)
@@ -52,7 +54,7 @@ class Preprocess:
         top, left = (np.where(found, random.integers(room + 1), room // 2) for room in (height - tall, width - wide))
         return _table(
             image_width=width, top=top, left=left, height=tall, width=wide,
-            resized_height=self.size, resized_width=self.size, flip=random.integers(2, size=len(height)),
+            resized_height=self.size, resized_width=self.size, flip=flip * random.integers(2, size=len(height)),
         )  # fmt: skip
 
     def __call__(self, pixels: Tensor, crops: np.ndarray, training: bool, runtime: Runtime) -> Tensor:

@@ -21,6 +21,11 @@ def class_order(classes: Sequence[str], seed: int | None) -> list[str]:
     return names if seed is None else [names[i] for i in np.random.RandomState(seed).permutation(len(names))]
 
 
+def default_count(classes: int) -> int:
+    """Ten tasks, as far as each gets two classes: one alone gives no gradient."""
+    return min(10, max(1, classes // 2))
+
+
 def even_sizes(classes: int, tasks: int) -> list[int]:
     """The earlier tasks get one more when the classes do not divide."""
     if tasks > classes:

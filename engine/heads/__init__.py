@@ -1,1 +1,1 @@
-"""The training head and the two classifiers."""
+"""The training head and the classifiers."""

@@ -6,7 +6,12 @@ from torch import Tensor, nn
 
 
 def cosine(features: Tensor, rows: Tensor) -> Tensor:
-    return F.normalize(features, dim=1) @ F.normalize(rows, dim=1).T
+    return cosine_to_units(features, F.normalize(rows, dim=1))
+
+
+def cosine_to_units(features: Tensor, units: Tensor) -> Tensor:
+    """For rows that are normalised once, not for every batch."""
+    return F.normalize(features, dim=1) @ units.T
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:

@@ -25,18 +25,18 @@ class LinearClassifier(Classifier):
     def append(self, rows: Tensor, biases: Tensor) -> None:
         self.rows, self.biases = torch.cat([self.rows, rows.detach()]), torch.cat([self.biases, biases.detach()])
 
-    def learn(self, batches: Iterable[tuple[Tensor, Tensor]], classes: int, count: int) -> None:
+    def learn(self, batches: Iterable[tuple[Tensor, Tensor]], counts: Tensor) -> None:
         """For a task that took no steps: each row points at its class's mean feature.
 
         Features share a large common part, so a row as long as a trained one would win every image. These are just
         long enough to outscore the earlier rows on RECALL of the task's images.
         """
         features, labels = map(torch.cat, zip(*batches, strict=True))
-        rows = F.normalize(class_means([(features, labels)], classes), dim=1)
+        rows = F.normalize(class_means([(features, labels)], counts), dim=1)
         if len(self.rows):
             needed = self(features).amax(1) / (features * rows[labels]).sum(1)
             rows = rows * needed.quantile(RECALL).clamp(min=1e-6)
-        self.append(rows, rows.new_zeros(classes))
+        self.append(rows, rows.new_zeros(len(counts)))
 
     def level(self, batches: Iterable[tuple[Tensor, Tensor]], classes: int) -> None:
         """For a task that trained the last `classes` rows. Reads its images only if it is the first to do so.

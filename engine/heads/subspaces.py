@@ -18,15 +18,17 @@ class SubspacePrototypes(Classifier):
 
     means: Tensor  # [classes, tasks, width]
     owners: Tensor  # each class's task
+    rows: Tensor  # the weighted unit means, joined
 
     def __init__(self, width: int) -> None:
         super().__init__()
         self.register_buffer("means", torch.empty(0, 0, width))
         self.register_buffer("owners", torch.empty(0, dtype=torch.long))
+        self.register_buffer("rows", torch.empty(0), persistent=False)
 
-    def learn(self, batches: Iterable[tuple[Tensor, Tensor]], classes: int, count: int) -> None:
-        _, task, width = self.means.shape
-        measured = class_means(batches, classes).view(classes, task + 1, width)
+    def learn(self, batches: Iterable[tuple[Tensor, Tensor]], counts: Tensor) -> None:
+        (_, task, width), classes = self.means.shape, len(counts)
+        measured = class_means(batches, counts).view(classes, task + 1, width)
         means = torch.cat([F.pad(self.means, (0, 0, 0, 1)), measured])
         self.owners = torch.cat([self.owners, self.owners.new_full((classes,), task)])
         # Task i's images are gone by the time that subspace j > i exists. The classes from task j on were measured in
@@ -38,9 +40,13 @@ class SubspacePrototypes(Classifier):
                 old = means[starts[i] : starts[i + 1]]
                 old[:, j] = cosine(old[:, i], both[:, i]).softmax(1) @ both[:, j]
         self.means = means
+        self.refresh()
 
-    def forward(self, features: Tensor) -> Tensor:
-        _, tasks, width = self.means.shape
+    def refresh(self) -> None:
+        tasks = self.means.shape[1]
         own = self.owners[:, None] == torch.arange(tasks, device=self.owners.device)
         rows = F.normalize(self.means, dim=2) * torch.where(own, 1.0, OTHERS / max(tasks - 1, 1))[..., None]
-        return F.normalize(features.unflatten(1, (tasks, width)), dim=2).flatten(1) @ rows.flatten(1).T
+        self.rows = rows.flatten(1)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.normalize(features.unflatten(1, self.means.shape[1:]), dim=2).flatten(1) @ self.rows.T

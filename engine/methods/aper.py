@@ -1,9 +1,8 @@
 """APER, first called ADAM (Zhou et al., 2023): adapt on the first task, then use prototypes on [plain, adapted]."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 
 from engine.backbone.patches import Pixels
@@ -12,13 +11,12 @@ from engine.backbone.vit import FrozenViT
 from engine.heads.prototypes import Prototypes
 from engine.methods.base import Batch, Branch
 from engine.methods.first_task import FirstTask, FirstTaskAdapters
+from engine.methods.vpt import PromptSettings, prototypes
 from engine.settings import Settings
 from nacre_kernels.pair import Pair
 
 
 class AperAdapter(FirstTaskAdapters):
-    needs_adapters = True
-
     def __init__(self, vit: FrozenViT, settings: Settings) -> None:
         super().__init__(vit, settings)
         self.classifier = Prototypes(2 * vit.width)
@@ -28,14 +26,17 @@ class AperAdapter(FirstTaskAdapters):
 
 
 class AperVptDeep(FirstTask):
-    reads = ("pectp.tokens", "pectp.prompt_range")
+    options: ClassVar = {"pectp": PromptSettings}
     deep: ClassVar[bool] = True
 
     def __init__(self, vit: FrozenViT, settings: Settings) -> None:
         super().__init__(vit, settings)
-        shape, spread = (vit.depth if self.deep else 1, settings.pectp.tokens, vit.width), settings.pectp.prompt_range
-        self.prompts = nn.Parameter(torch.empty(shape).uniform_(-spread, spread))
-        self.classifier = Prototypes(2 * vit.width)
+        self.prompts = settings.group("pectp", PromptSettings).new_prompts(vit.depth if self.deep else 1, vit.width)
+        self.classifier = prototypes(2 * vit.width, settings)
+
+    @classmethod
+    def planned(cls, settings: Settings, tasks: int) -> dict[str, Any]:
+        return settings.group("pectp", PromptSettings).planned(settings)
 
     def trainable(self) -> list[nn.Parameter]:
         return [self.prompts, *self.head.parameters()]

@@ -1,18 +1,20 @@
 """What the training loop asks of a method."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from engine.backbone.patches import Pixels
 from engine.backbone.vit import FrozenViT
-from engine.errors import NacreError
 from engine.heads.classifier import Classifier
 from engine.methods.schedule import FAST_PATCHES, FAST_VIEWS, Schedule
 from engine.settings import Settings
+
+ALWAYS = ("method", "backbone", "image_size", "preprocess", "seed", "as_published")
+TRAINING = ("epochs", "first_epochs", "batch_size", "lr", "weight_decay", "fast", "flip")
 
 
 class Batch(NamedTuple):
@@ -48,10 +50,10 @@ class Method(nn.Module):
     """
 
     gpu_precision: ClassVar[str] = "fp16"
-    default_retention: ClassVar[tuple[str, ...] | None] = None  # None: the method has no old pass
-    reads: ClassVar[tuple[str, ...]] = ()  # the grouped settings that it uses, such as "pearl" or "pectp.tokens"
-    needs_adapters: ClassVar[bool] = False
+    options: ClassVar[Mapping[str, type]] = {}  # its own flags: `--GROUP.FIELD` for each group's dataclass
+    reads: ClassVar[tuple[str, ...]] = ()  # which of "adapter", "retention" and "ridge_width" it uses
     adds_branches: ClassVar[bool] = False  # if later tasks do, the decoded test images are kept for them
+    drifts: ClassVar[bool] = False  # if later tasks change the feature, a classifier that `follows` is told how
 
     classifier: Classifier
 
@@ -61,18 +63,19 @@ class Method(nn.Module):
         self.task_sizes: list[int] = []
 
     @classmethod
-    def refuse_unused(cls, settings: Settings, base: Settings = Settings()) -> None:
-        """`settings` are as the user gave them, on top of `base`."""
-        if cls.default_retention is None and settings.retention_terms(()):
-            raise NacreError(f"--retention does not apply to --method {settings.method}, which has no old prompts")
-        if cls.needs_adapters and settings.adapter == "none":
-            raise NacreError(f"--adapter none does not apply to --method {settings.method}, which trains only adapters")
-        if settings.fast and cls.schedule is Method.schedule:
-            raise NacreError(f"--fast does not apply to --method {settings.method}, which trains nothing")
-        reads = cls.reads if cls.default_retention is None else (*cls.reads, "loss")
-        for name in settings.changed_in_groups(base):
-            if name not in reads and name.partition(".")[0] not in reads:
-                raise NacreError(f"--{name.replace('_', '-')} does not apply to --method {settings.method}")
+    def trains(cls, settings: Settings) -> bool:
+        return cls.schedule is not Method.schedule
+
+    @classmethod
+    def names_read(cls, settings: Settings) -> set[str]:
+        """The settings that have an effect. Any other is refused as a flag, and is not recorded."""
+        own = (f"{group}.{field.name}" for group, kind in cls.options.items() for field in dataclasses.fields(kind))
+        return {*ALWAYS, *(TRAINING if cls.trains(settings) else ()), *cls.reads, *own}
+
+    @classmethod
+    def planned(cls, settings: Settings, tasks: int) -> dict[str, Any]:
+        """Values, by full name, for the options whose defaults depend on other settings or on the number of tasks."""
+        return {}
 
     @property
     def task(self) -> int:
@@ -138,9 +141,9 @@ class Method(nn.Module):
         """The parts that are joined into the feature. A branch keeps its place in the list from task to task."""
         raise NotImplementedError
 
-    def fit(self, batches: Iterable[tuple[Tensor, Tensor]], count: int) -> None:
-        """Fits the classifier to the features and labels of the task's `count` training images."""
-        self.classifier.learn(batches, self.task_sizes[-1], count)
+    def fit(self, batches: Iterable[tuple[Tensor, Tensor]], counts: Tensor) -> None:
+        """Fits the classifier to the features and labels of the task's training images, `counts` in each class."""
+        self.classifier.learn(batches, counts)
 
     def scores(self, features: Tensor) -> Tensor:
         """[batch, classes so far]"""

@@ -1,5 +1,9 @@
 """CODA-Prompt (Smith et al., 2023): each prefix is a sum of components, weighted by their match with the query."""
 
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,7 +11,7 @@ from torch import Tensor
 from engine.backbone.vit import FrozenViT
 from engine.methods.pool import Entries, PoolMethod
 from engine.methods.schedule import Schedule
-from engine.settings import Settings
+from engine.settings import Settings, require_range
 
 BLOCKS = 5
 ROWS = 8  # 4 keys and 4 values
@@ -21,16 +25,34 @@ def orthonormal(earlier: Tensor, count: int) -> Tensor:
     return torch.cat([vectors, F.normalize(fresh.flatten(2), dim=2)[len(vectors) :]]).reshape(fresh.shape).contiguous()
 
 
+@dataclass(frozen=True)
+class CodaSettings:
+    """CODA-Prompt's components."""
+
+    components: int = 100
+    """Each block's components over all planned tasks."""
+    share: int | None = None
+    """Components per task. Default: max(1, components // tasks)."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "coda.", 1, math.inf, "components", "share")
+
+
 class Coda(PoolMethod):
-    reads = ("pool", "coda")
+    options: ClassVar = {**PoolMethod.options, "coda": CodaSettings}
 
     def __init__(self, vit: FrozenViT, settings: Settings) -> None:
         super().__init__(vit, settings, BLOCKS, ROWS)
         self.keys, self.masks = Entries(BLOCKS, vit.width), Entries(BLOCKS, vit.width)  # K and A
 
+    @classmethod
+    def planned(cls, settings: Settings, tasks: int) -> dict[str, Any]:
+        coda = settings.group("coda", CodaSettings)
+        return {"coda.share": coda.share or max(1, coda.components // tasks)}
+
     def begin_task(self, classes: int) -> None:
         super().begin_task(classes)
-        share = self.settings.coda.share
+        share = self.settings.group("coda", CodaSettings).share
         assert share is not None
         self.pool.append(orthonormal(self.pool.entries(), share))
         for entries in (self.keys, self.masks):

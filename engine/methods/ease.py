@@ -15,7 +15,6 @@ from engine.settings import Settings
 
 
 class Ease(Method):
-    needs_adapters = True
     adds_branches = True
 
     def __init__(self, vit: FrozenViT, settings: Settings) -> None:

@@ -1,41 +1,75 @@
 """PECTP (Feng et al., 2024): one set of deep prompts for all tasks, held in place by IPG and OPG."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 
 from engine.backbone.patches import Pixels
 from engine.backbone.vit import FrozenViT
+from engine.errors import FlagError
 from engine.heads.cosine import CosineHead, cosine, cross_entropy
-from engine.heads.prototypes import Prototypes
 from engine.methods.base import Batch, Branch, Method
-from engine.methods.retention import Retention
+from engine.methods.retention import LossSettings, Retention, idle_weights
 from engine.methods.schedule import ADAPTATION, Schedule
-from engine.settings import Settings
+from engine.methods.vpt import PromptSettings, prototypes
+from engine.settings import Settings, require_range
 from nacre_kernels.opg import Drift, Pooling
 from nacre_kernels.pair import Pair
 
 
+@dataclass(frozen=True)
+class PectpSettings(PromptSettings):
+    """PECTP's prompts and classifier."""
+
+    usual_range = 0.2  # smaller prompts turn so far on each task that stored prototypes cannot follow
+
+    fusion: bool = True
+    """Classify on the plain backbone's feature joined to the prompted one."""
+    head_init: Literal["random", "copy"] = "random"
+    """How the training head's new rows start: at random, or as the previous task's."""
+    only_task: int | None = None
+    """Train the prompts on this task alone, counted from 1."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "pectp.", 1, math.inf, "only_task")
+
+
 class Pectp(Method):
     gpu_precision = "bf16"  # the format in which the published curve has been reproduced
-    default_retention = ("ipg", "opg-block", "opg-dim")
-    reads = ("pectp",)
+    options: ClassVar = {"pectp": PectpSettings, "loss": LossSettings}
+    reads = ("retention",)
+    drifts = True
+    default_retention: ClassVar[tuple[str, ...]] = ("ipg", "opg-block", "opg-dim")
 
     old_prompts: Tensor  # as the previous task left them
     earlier_rows: Tensor  # the training head's rows for earlier classes
 
     def __init__(self, vit: FrozenViT, settings: Settings) -> None:
         super().__init__(vit, settings)
-        self.options = options = settings.pectp
-        spread = options.prompt_range
-        self.prompts = nn.Parameter(torch.empty(vit.depth, options.tokens, vit.width).uniform_(-spread, spread))
+        self.own = options = settings.group("pectp", PectpSettings)
+        self.prompts = options.new_prompts(vit.depth, vit.width)
         self.head = CosineHead()
-        self.classifier = Prototypes(vit.width * (2 if options.fusion else 1))
+        self.classifier = prototypes(vit.width * (2 if options.fusion else 1), settings)
         self.retention = Retention(settings, self.default_retention, vit.runtime.kernels.opg)
         self.register_buffer("old_prompts", torch.zeros_like(self.prompts))
         self.register_buffer("earlier_rows", torch.empty(0, vit.width))
         self._judge = vit.runtime.compile(self.judge)
+
+    @classmethod
+    def names_read(cls, settings: Settings) -> set[str]:
+        return super().names_read(settings) - idle_weights(settings, cls.default_retention)
+
+    @classmethod
+    def planned(cls, settings: Settings, tasks: int) -> dict[str, Any]:
+        options = settings.group("pectp", PectpSettings)
+        if (options.only_task or 0) > tasks:
+            raise FlagError(f"--pectp.only-task is beyond the last of the {tasks} tasks")
+        return options.planned(settings)
 
     def begin_task(self, classes: int) -> None:
         super().begin_task(classes)
@@ -44,21 +78,21 @@ class Pectp(Method):
         self.old_prompts = self.prompts.detach().clone()
         if self.task > 0:
             self.earlier_rows = torch.cat([self.earlier_rows, previous])
-            if self.options.head_init == "copy":
+            if self.own.head_init == "copy":
                 self.head.rows = nn.Parameter(previous[torch.arange(classes) % len(previous)])
 
     def schedule(self) -> Schedule | None:
-        return ADAPTATION if self.options.only_task in (None, self.task + 1) else None
+        return ADAPTATION if self.own.only_task in (None, self.task + 1) else None
 
     def hastened(self, schedule: Schedule) -> Schedule:
-        """The first task sees whole images: among few patches, new prompts can swamp the feature and stall training."""
-        return super().hastened(schedule) if self.task else schedule
+        """Among few patches, prompts that start at zero can swamp the feature, so they begin on whole images."""
+        return super().hastened(schedule) if self.task or self.own.prompt_range else schedule
 
     def trainable(self) -> list[nn.Parameter]:
         return [self.prompts, *self.head.parameters()]
 
     def trunk(self, images: Pixels) -> Sequence[Tensor]:
-        return (self.vit.embed(images, spare=self.options.tokens),)
+        return (self.vit.embed(images, spare=self.own.tokens),)
 
     def prompted(self, stream: Tensor, paired: bool = False) -> tuple[Pair, Drift]:
         """The feature under the prompts; if `paired`, also under the old ones, and what OPG reads."""
@@ -98,4 +132,4 @@ class Pectp(Method):
 
     def branches(self) -> list[Branch]:
         prompted = Branch(head=lambda images: self.prompted(self.trunk(images)[0])[0].new)
-        return [Branch(self.vit), prompted] if self.options.fusion else [prompted]
+        return [Branch(self.vit), prompted] if self.own.fusion else [prompted]

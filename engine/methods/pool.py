@@ -1,6 +1,7 @@
 """What L2P, DualPrompt and CODA-Prompt share: each image's plain feature, the query, chooses prompts from a pool."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
@@ -8,14 +9,30 @@ from torch import Tensor, nn
 
 from engine.backbone.patches import Pixels, whole
 from engine.backbone.vit import FrozenViT
+from engine.errors import FlagError
 from engine.heads.cosine import cross_entropy
 from engine.heads.linear import LinearClassifier
 from engine.methods.base import Batch, Branch, Method
 from engine.methods.prompt_encoder import PoolEncoder
-from engine.settings import Settings
+from engine.settings import Settings, require_range
 from nacre_kernels.pair import Pair
 
 PULL = 0.1  # the weight of the term that draws the chosen keys towards the query
+
+
+@dataclass(frozen=True)
+class PoolSettings:
+    """PEARL's encoder and momentum on the pool of L2P, DualPrompt or CODA-Prompt."""
+
+    encoder: bool = False
+    """Pass the pool through a prompt encoder before prompts are chosen from it."""
+    momentum: float = 0.0
+    """The share of the encoded pool that is its value after the previous task. PEARL's paper uses 0.9."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "pool.", 0, 1, "momentum")
+        if self.momentum and not self.encoder:
+            raise FlagError("--pool.momentum mixes the encoder's output, so it needs --pool.encoder")
 
 
 def uniform(*shape: int) -> Tensor:
@@ -50,11 +67,11 @@ class Pool(nn.Module):
 
     memory: Tensor  # the prompts as the last finished task left them: all that inference needs
 
-    def __init__(self, vit: FrozenViT, settings: Settings, blocks: int, rows: int) -> None:
+    def __init__(self, vit: FrozenViT, options: PoolSettings, blocks: int, rows: int) -> None:
         super().__init__()
         self.entries = Entries(blocks, rows, vit.width)
-        self.encoder = PoolEncoder(vit.width, vit.runtime.dtype) if settings.pool.encoder else None
-        self.momentum = settings.pool.momentum
+        self.encoder = PoolEncoder(vit.width, vit.runtime.dtype) if options.encoder else None
+        self.momentum = options.momentum
         self.register_buffer("memory", torch.empty(0, blocks, rows, vit.width))
 
     def append(self, fresh: Tensor) -> None:
@@ -77,13 +94,13 @@ class Pool(nn.Module):
 class PoolMethod(Method):
     """A subclass adds its keys, and says in `prompted` how a query turns the pool's prompts into a feature."""
 
-    reads: ClassVar[tuple[str, ...]] = ("pool",)
+    options: ClassVar[Mapping[str, type]] = {"pool": PoolSettings}
 
     classifier: LinearClassifier
 
     def __init__(self, vit: FrozenViT, settings: Settings, blocks: int, rows: int) -> None:
         super().__init__(vit, settings)
-        self.pool = Pool(vit, settings, blocks, rows)
+        self.pool = Pool(vit, settings.group("pool", PoolSettings), blocks, rows)
         self.classifier = LinearClassifier(vit.width)
 
     def begin_task(self, classes: int) -> None:
@@ -127,9 +144,9 @@ class PoolMethod(Method):
         if trained:
             self.classifier.append(self.head.weight, self.head.bias)
 
-    def fit(self, batches: Iterable[tuple[Tensor, Tensor]], count: int) -> None:
+    def fit(self, batches: Iterable[tuple[Tensor, Tensor]], counts: Tensor) -> None:
         if len(self.classifier.rows) < sum(self.task_sizes):  # the task took no steps
-            super().fit(batches, count)
+            super().fit(batches, counts)
         else:
             self.classifier.level(batches, self.task_sizes[-1])
 

@@ -21,12 +21,13 @@ class Schedule:
     cosine: bool = True
     patches: float = 1.0  # the share of each image's patches that a step sees
     views: int | None = None  # after this many epochs, their batches, crops and patches come round again
+    flip: bool = False  # whether half of the images are mirrored
 
     def lr_at(self, epoch: int) -> float:
         return self.lr * (1 + math.cos(math.pi * epoch / self.epochs)) / 2 if self.cosine else self.lr
 
     def overridden(self, settings: Settings, first: bool) -> "Schedule":
-        given = {name: getattr(settings, name) for name in ("epochs", "batch_size", "lr", "weight_decay")}
+        given = {name: getattr(settings, name) for name in ("epochs", "batch_size", "lr", "weight_decay", "flip")}
         if first and settings.first_epochs is not None:
             given["epochs"] = settings.first_epochs
         return dataclasses.replace(self, **{name: value for name, value in given.items() if value is not None})

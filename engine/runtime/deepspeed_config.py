@@ -1,14 +1,34 @@
-"""The user's `--deepspeed-config`, checked against the run's own settings."""
+"""DeepSpeed's entry point, and the user's `--deepspeed-config`, checked against the run's own settings."""
 
 import json
+import logging
+import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine.errors import NacreError
 
 OWN_PRECISION = "the run chooses it with --precision, and keeps what trains in fp32"
 PRECISIONS = ("fp16", "bf16", "bfloat16", "amp", "torch_autocast")
 SIZES = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+
+
+class DeepSpeed(NamedTuple):
+    initialize: Callable[..., Any]
+    config: dict[str, Any]
+
+
+def start_deepspeed(gpu: bool, config: dict[str, Any]) -> DeepSpeed:
+    os.environ["DS_ACCELERATOR"] = "cuda" if gpu else "cpu"
+    logging.getLogger("DeepSpeed").disabled = True
+    try:
+        import deepspeed
+    except ModuleNotFoundError as error:
+        raise NacreError(f"a launcher needs DeepSpeed ({error}); install nacre-cil with its deepspeed extra") from error
+    # On a CPU it would spend a minute compiling an op that only its inference uses.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return DeepSpeed(deepspeed.initialize, config)
 
 
 def read_deepspeed_config(path: Path, batch_size: int | None, accumulate: int, ranks: int) -> dict[str, Any]:

@@ -1,9 +1,6 @@
 """The optimiser under a launcher: DeepSpeed accumulates, reduces and steps, in fp32 and outside the CUDA graphs."""
 
-import logging
-import os
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -11,39 +8,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from engine.errors import NacreError
-from engine.methods.schedule import Schedule
 from engine.runtime.device import Runtime
-from engine.runtime.optimizer import Optimizer, add_part
-
-
-class Initializer(NamedTuple):
-    initialize: Callable[..., Any]
-    config: dict[str, Any]
-
-
-def initializer(gpu: bool, config: dict[str, Any]) -> Initializer:
-    os.environ["DS_ACCELERATOR"] = "cuda" if gpu else "cpu"
-    logging.getLogger("DeepSpeed").disabled = True
-    try:
-        import deepspeed
-    except ModuleNotFoundError as error:
-        raise NacreError(f"a launcher needs DeepSpeed ({error}); install nacre-cil with its deepspeed extra") from error
-    # On a CPU it would spend a minute compiling an op that only its inference uses.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    return Initializer(deepspeed.initialize, config)
+from engine.runtime.optimizer import Optimizer, Rule, add_part
 
 
 class DeepSpeedOptimizer(Optimizer):
     """DeepSpeed sees one parameter, the flat vector, so nothing frozen is ever broadcast or reduced."""
 
-    def __init__(
-        self, initializer: Initializer, parameters: Sequence[nn.Parameter], schedule: Schedule, runtime: Runtime
-    ) -> None:
-        self.initialize, self.config = initializer
-        super().__init__(parameters, schedule, runtime)
+    def __init__(self, parameters: Sequence[nn.Parameter], rule: Rule, runtime: Runtime) -> None:
+        assert runtime.world.deepspeed
+        self.initialize, self.config = runtime.world.deepspeed
+        super().__init__(parameters, rule, runtime)
 
-    def _build(self, schedule: Schedule) -> torch.optim.Optimizer:
-        inner = self._torch_optimizer(schedule)
+    def _build(self, rule: Rule) -> torch.optim.Optimizer:
+        inner = self._torch_optimizer(rule)
         bucket = 2 * len(self.flat)  # the default is 2 GB
         zero = {"reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
         config = self.config | {

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from data_shards.files import cache_folder, locked, write_whole
+from data_shards.files import cache_folder, write_whole
 from engine.errors import NacreError
 from engine.runtime.world import World
 from nacre_kernels import probes
@@ -98,7 +98,7 @@ def _verdict(op: str, device: torch.device, dtype: torch.dtype) -> Verdict:
         return Verdict(f"could not be checked: {_summary(error)}")
     except Exception as error:  # each stage of the compiler has its own
         verdict = Verdict(f"does not compile or run here: {_summary(error)}")
-    with contextlib.suppress(OSError), locked(path.parent):  # with no cache to write to, the next run checks again
+    with contextlib.suppress(OSError):  # with no cache to write to, the next run checks again
         write_whole(path, json.dumps(subject | {"verdict": verdict._asdict()}).encode())
     try:
         torch.ones((), device=device).item()

@@ -1,15 +1,21 @@
 """One task's optimiser: fp32, over one flat vector, with a loss scale that never leaves the device."""
 
 from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from engine.methods.schedule import Schedule
 from engine.runtime.device import Runtime
 
 INITIAL_SCALE = 65536.0
 GROWTH_INTERVAL = 2000
+
+
+class Rule(NamedTuple):
+    kind: Literal["sgd", "adam"]
+    lr: float
+    weight_decay: float
 
 
 def in_flat_order(parameters: Sequence[nn.Parameter]) -> list[nn.Parameter]:
@@ -25,7 +31,7 @@ class Optimizer:
     def __init__(
         self,
         parameters: Sequence[nn.Parameter],
-        schedule: Schedule,
+        rule: Rule,
         runtime: Runtime,
         follows: "Optimizer | None" = None,
     ) -> None:
@@ -36,31 +42,31 @@ class Optimizer:
         self.scaled = runtime.dtype == torch.float16
         self.scale = self.flat.new_tensor(INITIAL_SCALE if self.scaled else 1.0)
         self.clean_steps, self.skip = self.flat.new_zeros(()), self.flat.new_zeros(())
-        self.lr = self.flat.new_tensor(schedule.lr)
+        self.lr = self.flat.new_tensor(rule.lr)
         if follows:
             self.scale, self.skip, self.lr = follows.scale, follows.skip, follows.lr
         self.part_grad, self.part_report = torch.zeros_like(self.flat), self.flat.new_zeros(3)
         pieces = self.part_grad.split([parameter.numel() for parameter in self.parameters])
         self.pieces = [piece.view_as(parameter) for piece, parameter in zip(pieces, self.parameters, strict=True)]
         self.report = self.part_report if self.parts == 1 else torch.zeros_like(self.part_report)
-        self.inner = self._build(schedule)
+        self.inner = self._build(rule)
         nn.utils.vector_to_parameters(self.flat.detach(), self.parameters)
 
-    def _build(self, schedule: Schedule) -> torch.optim.Optimizer:
-        inner = self._torch_optimizer(schedule)
+    def _build(self, rule: Rule) -> torch.optim.Optimizer:
+        inner = self._torch_optimizer(rule)
         self.flat.grad = self.part_grad if self.parts == 1 else torch.zeros_like(self.flat)
         if self.scaled:
             inner.grad_scale = self.scale  # type: ignore[attr-defined]  # a fused optimiser unscales as it steps
         self._start_moments(inner)
         return inner
 
-    def _torch_optimizer(self, schedule: Schedule) -> torch.optim.Optimizer:
+    def _torch_optimizer(self, rule: Rule) -> torch.optim.Optimizer:
         inner: torch.optim.Optimizer
-        if schedule.optimizer == "sgd":
-            inner = torch.optim.SGD([self.flat], self.lr, 0.9, weight_decay=schedule.weight_decay, fused=True)
+        if rule.kind == "sgd":
+            inner = torch.optim.SGD([self.flat], self.lr, 0.9, weight_decay=rule.weight_decay, fused=True)
         else:
             inner = torch.optim.Adam(
-                [self.flat], self.lr, weight_decay=schedule.weight_decay, fused=True, capturable=self.runtime.gpu
+                [self.flat], self.lr, weight_decay=rule.weight_decay, fused=True, capturable=self.runtime.gpu
             )
         if self.scaled:
             inner.found_inf = self.skip  # type: ignore[union-attr]  # a fused optimiser then leaves everything as it is

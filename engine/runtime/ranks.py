@@ -21,12 +21,7 @@ from torch import Tensor
 
 from data_shards.errors import ShardError
 from engine.errors import NacreError
-from engine.methods.base import Method
-from engine.methods.schedule import Schedule
-from engine.runtime.deepspeed_config import read_deepspeed_config
-from engine.runtime.deepspeed_optimizer import DeepSpeedOptimizer, initializer
-from engine.runtime.optimizer import Optimizer
-from engine.runtime.relay import RelayOptimizer
+from engine.runtime.deepspeed_config import read_deepspeed_config, start_deepspeed
 from engine.runtime.world import World
 
 PATIENCE = timedelta(hours=6)  # one rank may check or download shards for long; failures are noticed separately
@@ -66,7 +61,7 @@ class LaunchedWorld(World):
 
     def configure(self, deepspeed_config: Path | None, batch_size: int | None, accumulate: int) -> None:
         config = read_deepspeed_config(deepspeed_config, batch_size, accumulate, self.size) if deepspeed_config else {}
-        self.initialize = initializer(self.gpu, config)
+        self.deepspeed = start_deepspeed(self.gpu, config)
 
     def collect[Value](self, value: Value) -> list[Value]:
         values: list[Any] = [None] * self.size
@@ -95,11 +90,6 @@ class LaunchedWorld(World):
                 memory = mmap.mmap(file.fileno(), size)
             self.collect(None)
         return torch.frombuffer(memory, dtype=torch.uint8)
-
-    def optimizer(self, method: Method, schedule: Schedule) -> Optimizer:
-        if method.generator() is None:
-            return DeepSpeedOptimizer(self.initialize, method.trainable(), schedule, method.vit.runtime)
-        return RelayOptimizer(self.initialize, method, schedule)
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:

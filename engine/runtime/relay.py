@@ -4,25 +4,27 @@ The generator's gradient is a linear function of its output's, which is hundreds
 output's gradient, and each takes the same step on its own copy of the generator. DeepSpeed has the other parameters.
 """
 
+from collections.abc import Callable, Sequence
+
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
-from engine.methods.base import Method
-from engine.methods.schedule import Schedule
-from engine.runtime.deepspeed_optimizer import DeepSpeedOptimizer, Initializer
+from engine.runtime.deepspeed_optimizer import DeepSpeedOptimizer
+from engine.runtime.device import Runtime
 from engine.runtime.graph import Replay
-from engine.runtime.optimizer import Optimizer, add_part, gradients, in_flat_order
+from engine.runtime.optimizer import Optimizer, Rule, add_part, gradients, in_flat_order
 
 
 class RelayOptimizer(DeepSpeedOptimizer):
-    def __init__(self, initializer: Initializer, method: Method, schedule: Schedule) -> None:
-        runtime, generator = method.vit.runtime, method.generator()
-        assert generator is not None
-        self.everything, relayed = in_flat_order(method.trainable()), set(generator.parameters())
-        super().__init__(initializer, [p for p in self.everything if p not in relayed], schedule, runtime)
-        self.local = Optimizer([p for p in self.everything if p in relayed], schedule, runtime, follows=self)
-        self.generate, self.backward = method.generate, Replay(self._backward, runtime.graphed)
+    def __init__(
+        self, parameters: Sequence[nn.Parameter], generator: nn.Module, generate: Callable[[], Tensor], rule: Rule,
+        runtime: Runtime,
+    ) -> None:  # fmt: skip
+        self.everything, relayed = in_flat_order(parameters), set(generator.parameters())
+        super().__init__([p for p in self.everything if p not in relayed], rule, runtime)
+        self.local = Optimizer([p for p in self.everything if p in relayed], rule, runtime, follows=self)
+        self.generate, self.backward = generate, Replay(self._backward, runtime.graphed)
         self.part_relayed = torch.zeros_like(self.generate())
         self.relayed = torch.zeros_like(self.part_relayed)
         self.pieces.append(self.part_relayed)
@@ -70,5 +72,5 @@ class RelayOptimizer(DeepSpeedOptimizer):
         del self.backward  # it refers back to self, and holds a graph's memory
 
 
-def _split(flat: Tensor, parameters: list[torch.nn.Parameter]) -> dict[Tensor, Tensor]:
+def _split(flat: Tensor, parameters: list[nn.Parameter]) -> dict[Tensor, Tensor]:
     return dict(zip(parameters, flat.split([p.numel() for p in parameters]), strict=True))

@@ -2,24 +2,20 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from engine.errors import NacreError
-
-if TYPE_CHECKING:
-    from engine.methods.base import Method
-    from engine.methods.schedule import Schedule
-    from engine.runtime.optimizer import Optimizer
+from engine.runtime.deepspeed_config import DeepSpeed
 
 
 class World:
     launched = False
     rank, size = 0, 1
     local_rank, local_size = 0, 1
+    deepspeed: DeepSpeed | None = None  # under a launcher, once `configure` has been called
 
     def configure(self, deepspeed_config: Path | None, batch_size: int | None, accumulate: int) -> None:
         """Readies the distributed engine for a run with these flags."""
@@ -37,11 +33,6 @@ class World:
     def node_memory(self, size: int) -> Tensor:
         """`size` bytes that all the ranks on this node see."""
         return torch.empty(size, dtype=torch.uint8)
-
-    def optimizer(self, method: "Method", schedule: "Schedule") -> "Optimizer":
-        from engine.runtime.optimizer import Optimizer
-
-        return Optimizer(method.trainable(), schedule, method.vit.runtime)
 
     def guard(self) -> AbstractContextManager[None]:
         """The context for all the work: when one rank fails in it, they all end."""

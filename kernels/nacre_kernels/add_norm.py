@@ -24,48 +24,81 @@ from nacre_kernels.pair import Pair, attach, lift
 _LIFT = tl.constexpr(1024.0)  # keeps a rounding error out of fp16's subnormal range
 
 
-class Stream(NamedTuple):
-    """The residual stream. Autograd carries its gradient on `rest`, whichever of these that holds:
-
-    without `moments`   the stream itself, in fp32
-    with `before`       the branch that has still to be added to that earlier stream
-    otherwise           the rounding error of `normed`
-    """
+class Plain(NamedTuple):
+    """The residual stream on the library's ops."""
 
     normed: Pair
-    rest: Pair
-    moments: Pair | None = None  # [batch, tokens, 2]: the mean and the standard deviation
-    before: "Stream | None" = None
+    exact: Pair  # fp32
 
     def values(self) -> Pair:
-        """In fp32. In the middle of a block they are only as precise as `normed`."""
-        if self.moments is None:
-            return self.rest
+        return self.exact
 
-        def join(normed: Tensor, rest: Tensor, moments: Tensor) -> Tensor:
-            mean, std = moments.split(1, dim=2)
-            values = torch.addcmul(mean, normed.detach(), std)
-            values = values if self.before else torch.addcmul(values, rest.detach(), std / _LIFT.value)
-            return attach([values], [rest], [], lambda grad: (grad,))[0]
+    def first(self, tokens: int) -> "Plain":
+        return Plain(_first(self.normed, tokens), _first(self.exact, tokens))
 
-        return lift(join, self.normed, self.rest, self.moments)
 
-    def parts(self) -> list[Pair]:
-        """Between blocks: all that `from_parts` needs, each [batch, tokens, ...]."""
-        return [self.normed, self.rest] if self.moments is None else [self.normed, self.rest, self.moments]
+class Packed(NamedTuple):
+    """The stream between two blocks, on the kernels. Autograd carries its gradient on `rounding`."""
 
-    @staticmethod
-    def from_parts(parts: Sequence[Pair]) -> "Stream":
-        return Stream(parts[0], parts[1], parts[2] if len(parts) > 2 else None)
+    normed: Pair
+    rounding: Pair  # what `normed` lost, times _LIFT
+    moments: Pair  # [batch, tokens, 2]: the mean and the standard deviation
 
-    def first(self, tokens: int) -> "Stream":
-        return Stream.from_parts([part.map(lambda half: half[:, :tokens]) for part in self.parts()])
+    def values(self) -> Pair:
+        """In fp32."""
+
+        def join(normed: Tensor, rounding: Tensor, moments: Tensor) -> Tensor:
+            values = torch.addcmul(_restored(normed, moments), rounding.detach(), moments[:, :, 1:] / _LIFT.value)
+            return _with_gradient_to(rounding, values)
+
+        return lift(join, self.normed, self.rounding, self.moments)
+
+    def first(self, tokens: int) -> "Packed":
+        return Packed(_first(self.normed, tokens), _first(self.rounding, tokens), _first(self.moments, tokens))
+
+
+class Pending(NamedTuple):
+    """The stream in the middle of a block, on the kernels: `before + branch`. Its gradient is carried on `branch`."""
+
+    normed: Pair
+    branch: Pair
+    moments: Pair
+    before: Packed
+
+    def values(self) -> Pair:
+        """In fp32, but only as precise as `normed`."""
+
+        def join(normed: Tensor, branch: Tensor, moments: Tensor) -> Tensor:
+            return _with_gradient_to(branch, _restored(normed, moments))
+
+        return lift(join, self.normed, self.branch, self.moments)
+
+
+type Stream = Plain | Packed
+
+
+def stream_from(parts: Sequence[Pair]) -> Stream:
+    """Undoes `tuple(stream)`."""
+    return Plain(parts[0], parts[1]) if len(parts) == 2 else Packed(parts[0], parts[1], parts[2])
+
+
+def _first(pair: Pair, tokens: int) -> Pair:
+    return pair.map(lambda half: half[:, :tokens])
+
+
+def _restored(normed: Tensor, moments: Tensor) -> Tensor:
+    mean, std = moments.split(1, dim=2)
+    return torch.addcmul(mean, normed.detach(), std)
+
+
+def _with_gradient_to(carrier: Tensor, values: Tensor) -> Tensor:
+    return attach([values], [carrier], [], lambda grad: (grad,))[0]
 
 
 def reference(
     stream: Pair, branch: Pair | None, prompts: Pair | None, eps: float, dtype: torch.dtype,
     drift: bool = False, pooled: Tensor | None = None,
-) -> tuple[Stream, Sequence[Tensor]]:  # fmt: skip
+) -> tuple[Plain, Sequence[Tensor]]:  # fmt: skip
     def replace(h: Tensor, rows: Tensor) -> Tensor:
         return torch.cat([h[:, : h.shape[1] - rows.shape[1]], rows.expand(h.shape[0], -1, -1)], dim=1)
 
@@ -73,15 +106,15 @@ def reference(
     out = h if prompts is None else lift(replace, h, prompts)
     normed = out.map(lambda half: F.layer_norm(half, half.shape[-1:], eps=eps).to(dtype))
     if not drift or h.old is None:
-        return Stream(normed, out), ()
+        return Plain(normed, out), ()
     change = h.new - h.old
-    return Stream(normed, out), ((change if pooled is None else pooled + change).to(dtype), change.sum(2))
+    return Plain(normed, out), ((change if pooled is None else pooled + change).to(dtype), change.sum(2))
 
 
 @triton.jit
 def _add_norm_forward(
-    source, source_rest, source_moments, pending, branch, prompts, pooled, normed, rest, moments, drift, row_sums, eps,
-    N: tl.constexpr, K: tl.constexpr, W: tl.constexpr,
+    source, source_rounding, source_moments, pending, branch, prompts, pooled,
+    normed, rounding, moments, drift, row_sums, eps, N: tl.constexpr, K: tl.constexpr, W: tl.constexpr,
 ):  # fmt: skip
     """One program takes the same row of both halves. All but OPG's have a pointer for each half, or are None."""
     row = tl.program_id(0).to(tl.int64)
@@ -92,8 +125,8 @@ def _add_norm_forward(
     sums = ()
     for half in tl.static_range(len(source)):
         h = tl.load(source[half] + at, mask, other=0.0).to(tl.float32)
-        if source_rest is not None:
-            h += tl.load(source_rest[half] + at, mask, other=0.0).to(tl.float32) * (1 / _LIFT)
+        if source_rounding is not None:
+            h += tl.load(source_rounding[half] + at, mask, other=0.0).to(tl.float32) * (1 / _LIFT)
         if source_moments is not None:
             h = h * tl.load(source_moments[half] + 2 * row + 1) + tl.load(source_moments[half] + 2 * row)
         if pending is not None:
@@ -117,8 +150,8 @@ def _add_norm_forward(
         h *= 1 / std
         rounded = h.to(normed[half].dtype.element_ty)
         tl.store(normed[half] + at, rounded, mask)
-        if rest is not None:
-            tl.store(rest[half] + at, (h - rounded.to(tl.float32)) * _LIFT, mask)
+        if rounding is not None:
+            tl.store(rounding[half] + at, (h - rounded.to(tl.float32)) * _LIFT, mask)
         tl.store(moments[half] + 2 * row, mean)
         tl.store(moments[half] + 2 * row + 1, std)
 
@@ -155,7 +188,7 @@ def _warps(width: int) -> int:
 
 
 def _forward_outputs(
-    source: Halves, source_rest: Halves, source_moments: Halves, pending: Halves, branch: Halves, prompts: Halves,
+    source: Halves, source_rounding: Halves, source_moments: Halves, pending: Halves, branch: Halves, prompts: Halves,
     pooled: Tensor | None, eps: float, dtype: torch.dtype, defer: bool, drift: bool,
 ) -> tuple[Halves, Halves, Halves, Tensor, Tensor]:  # fmt: skip
     batch, tokens, width = source[0].shape
@@ -170,20 +203,21 @@ def _forward_outputs(
 
 @torch.library.custom_op("nacre::add_norm", mutates_args=())
 def forward_op(
-    source: Halves, source_rest: Halves, source_moments: Halves, pending: Halves, branch: Halves, prompts: Halves,
+    source: Halves, source_rounding: Halves, source_moments: Halves, pending: Halves, branch: Halves, prompts: Halves,
     pooled: Tensor | None, eps: float, dtype: torch.dtype, defer: bool, drift: bool,
 ) -> tuple[Halves, Halves, Halves, Tensor, Tensor]:  # fmt: skip
     """Returns normed, its rounding error, the moments and OPG's two sums; those not asked for are empty."""
-    inputs = source, source_rest, source_moments, pending, branch, prompts
-    normed, rest, moments, total, row_sums = _forward_outputs(*inputs, pooled, eps, dtype, defer, drift)
+    inputs = source, source_rounding, source_moments, pending, branch, prompts
+    normed, rounding, moments, total, row_sums = _forward_outputs(*inputs, pooled, eps, dtype, defer, drift)
     batch, tokens, width = source[0].shape
     replaced = prompts[0].shape[1] if prompts else 0
     _add_norm_forward[(batch * tokens,)](
         *(tuple(half.contiguous() for half in halves) or None for halves in inputs), contiguous(pooled),
-        tuple(normed), None if defer else tuple(rest), tuple(moments), *((total, row_sums) if drift else (None, None)),
+        tuple(normed), None if defer else tuple(rounding), tuple(moments),
+        *((total, row_sums) if drift else (None, None)),
         eps, N=tokens if replaced else 0, K=replaced, W=width, **options(_warps(width)),
     )  # fmt: skip
-    return normed, rest, moments, total, row_sums
+    return normed, rounding, moments, total, row_sums
 
 
 def _backward_outputs(grads: list[Tensor], normed: Tensor, moments: Tensor, replaced: int) -> tuple[Tensor, Tensor]:
@@ -209,15 +243,16 @@ backward_op.register_fake(_backward_outputs)
 def _run(
     sources: Sequence[Pair | None], carrier: Pair, branch: Pair | None, prompts: Pair | None, eps: float,
     dtype: torch.dtype, defer: bool = False, drift: bool = False, pooled: Tensor | None = None,
-) -> tuple[Stream, Sequence[Tensor]]:  # fmt: skip
+) -> tuple[Packed, Sequence[Tensor]]:  # fmt: skip
+    """With `defer`, the branch itself is returned in the place of the rounding error."""
     pairs = (*sources, branch, prompts)
     paired = any(pair is not None and pair.old is not None for pair in pairs)
     drift, added, replaced = drift and paired, branch is not None, 0 if prompts is None else prompts.new.shape[1]
     halves, carried = [[] if pair is None else pair.halves(paired) for pair in pairs], pooled is not None
-    normed, rest, moments, *sums = forward_op(
+    normed, rounding, moments, *sums = forward_op(
         *halves, None if pooled is None else pooled.detach(), eps, dtype, defer, drift
     )
-    rest = halves[-2] if defer else rest
+    rounding = halves[-2] if defer else rounding
 
     def rule(normed: Tensor, moments: Tensor, *grads: Tensor) -> list[Tensor | None]:
         grad, shares = backward_op(list(grads), normed, moments, replaced)
@@ -225,8 +260,8 @@ def _run(
         return [grad, grad if added else None, to_prompts, grads[2] if carried else None]
 
     inputs = [*(None if pair is None else pair.new for pair in (carrier, branch, prompts)), pooled]
-    new = attach([normed[0], rest[0], *(sums if drift else [])], inputs, [normed[0], moments[0]], rule)
-    return Stream(Pair(new[0], *normed[1:]), Pair(new[1], *rest[1:]), Pair(*moments)), new[2:]
+    new = attach([normed[0], rounding[0], *(sums if drift else [])], inputs, [normed[0], moments[0]], rule)
+    return Packed(Pair(new[0], *normed[1:]), Pair(new[1], *rounding[1:]), Pair(*moments)), new[2:]
 
 
 def start_stream(values: Tensor, prompts: Pair | None, eps: float, dtype: torch.dtype, fused: bool = True) -> Stream:
@@ -236,21 +271,22 @@ def start_stream(values: Tensor, prompts: Pair | None, eps: float, dtype: torch.
     return _run([Pair(values), None, None, None], Pair(values), None, prompts, eps, dtype)[0]
 
 
-def add_in_block(stream: Stream, branch: Pair, eps: float) -> Stream:
+def add_in_block(stream: Stream, branch: Pair, eps: float) -> Plain | Pending:
     """A block's first sum. It is only normalised here, so `stream.normed` is precise enough to start from."""
     dtype = branch.new.dtype
-    if stream.moments is None:
-        return reference(stream.rest, branch, None, eps, dtype)[0]
-    middle, _ = _run([stream.normed, None, stream.moments, None], stream.rest, branch, None, eps, dtype, defer=True)
-    return Stream(middle.normed, middle.rest, middle.moments, stream)
+    if isinstance(stream, Plain):
+        return reference(stream.exact, branch, None, eps, dtype)[0]
+    middle, _ = _run([stream.normed, None, stream.moments, None], stream.rounding, branch, None, eps, dtype, defer=True)
+    return Pending(middle[0], middle[1], middle[2], stream)
 
 
 def end_block(
-    middle: Stream, branch: Pair, prompts: Pair | None, eps: float, drift: bool = False, pooled: Tensor | None = None
-) -> tuple[Stream, Sequence[Tensor]]:
+    middle: Plain | Pending, branch: Pair, prompts: Pair | None, eps: float, drift: bool = False,
+    pooled: Tensor | None = None,
+) -> tuple[Stream, Sequence[Tensor]]:  # fmt: skip
     """A block's second sum, which takes the first again at full precision. OPG's sums need `drift` and two halves."""
-    dtype, before = branch.new.dtype, middle.before
-    if before is None:
-        return reference(middle.rest, branch, prompts, eps, dtype, drift, pooled)
-    sources = [before.normed, before.rest, before.moments, middle.rest]
-    return _run(sources, middle.rest, branch, prompts, eps, dtype, False, drift, pooled)
+    dtype = branch.new.dtype
+    if isinstance(middle, Plain):
+        return reference(middle.exact, branch, prompts, eps, dtype, drift, pooled)
+    sources = [middle.before.normed, middle.before.rounding, middle.before.moments, middle.branch]
+    return _run(sources, middle.branch, branch, prompts, eps, dtype, False, drift, pooled)

@@ -38,11 +38,11 @@ def test_a_block_matches_the_reference(dtype, prompt_halves, branch_halves, pool
 
     values, prompts, next_prompts, first, second, total = exacts
     start, _ = reference(values, None, prompts, EPS, torch.float64)
-    middle, _ = reference(start.rest, first, None, EPS, torch.float64)
+    middle, _ = reference(start.exact, first, None, EPS, torch.float64)
     expected = [
         start,
         middle,
-        *reference(middle.rest, second, next_prompts, EPS, torch.float64, True, total and total.new),
+        *reference(middle.exact, second, next_prompts, EPS, torch.float64, True, total and total.new),
     ]
 
     outputs = []

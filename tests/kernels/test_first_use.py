@@ -13,7 +13,7 @@ from engine.settings import Hardware
 from nacre_kernels import add_norm, crop, mlp, opg, prefix_attention, probes
 from nacre_kernels.dispatch import LIBRARY, Kernels
 from nacre_kernels.measure import error
-from tests.commands import ROOT, read_results, run_module
+from tests.commands import ROOT, fitted, read_results, run_module
 from tests.numerics import DEVICE, DTYPES
 
 pytestmark = pytest.mark.kernels
@@ -87,7 +87,7 @@ def test_a_run_replaces_a_wrong_kernel_and_one_that_does_not_compile(train, shar
     flags = ["--task-classes", plan, "--method", "pectp", "--epochs", 1, "--batch-size", 1, "--validation", 0.75]
     flags += ["--device", DEVICE, "--precision", "fp32", "--no-compile", "--pectp.no-fusion", "--pectp.tokens", 1]
     flags += ["--image-size", 16]
-    command = ["engine.train", "--shards", shards, *small_flags, *flags, "--out", tmp_path / "run"]
+    command = ["engine.train", "--shards", shards, *fitted(small_flags, "pectp"), *flags, "--out", tmp_path / "run"]
 
     done = run_module(*command, cwd=package.parent)
     assert done.returncode == 0, done.stderr

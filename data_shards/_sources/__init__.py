@@ -1,0 +1,1 @@
+"""From a folder, table or archive to a list of labelled images."""

@@ -1,0 +1,76 @@
+"""Decode every image of a source before anything is written."""
+
+import contextlib
+import logging
+import zlib
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+from data_shards._sources.folders import read_image_file
+from data_shards._sources.listing import Entry
+from data_shards.decode import probe
+from data_shards.errors import ShardError
+from data_shards.threads import thread_pool
+
+log = logging.getLogger(__name__)
+
+_TINY_BYTES = 6000
+_QUEUED = 4096  # jobs at a time: a million futures would take gigabytes
+
+
+class Facts(NamedTuple):
+    """What decoding showed about a file."""
+
+    extension: str
+    height: int
+    width: int
+    crc32: int
+
+
+def check_images(entries: Sequence[Entry], *, skip_bad: bool, workers: int | None, progress: bool) -> dict[str, Facts]:
+    """The facts of each good file, by path. Bad files are all listed: in a warning with `skip_bad`, else an error."""
+    good, bad = {}, []
+    with thread_pool(workers) as pool:
+        results = _check_all(entries, pool)
+        bar = tqdm(results, desc="checking", total=len(entries), unit="image", disable=None if progress else True)
+        for result, entry in zip(bar, entries, strict=True):
+            if isinstance(result, Facts):
+                good[entry.path] = result
+            else:
+                bad.append(f"\n  {entry.path}: {result}")
+    if bad:
+        count, listed = f"{len(bad):,} of {len(entries):,} files", "".join(bad)
+        if not good:
+            raise ShardError(f"no file can be packed:{listed}")
+        if not skip_bad:
+            raise ShardError(f"{count} cannot be packed; fix them, or leave them out with --skip-bad:{listed}")
+        log.warning("skipped %s:%s", count, listed)
+    return good
+
+
+def _check_all(entries: Sequence[Entry], pool: Executor) -> Iterator[Facts | str]:
+    # Threads that decode tiny files mostly pass the GIL around, and are slower together than one alone.
+    tiny = fmean(_size(entry) for entry in entries[:: len(entries) // 100 + 1]) < _TINY_BYTES
+    for start in range(0, len(entries), _QUEUED):
+        batch = entries[start : start + _QUEUED]
+        yield from map(_check, batch) if tiny else pool.map(_check, batch)
+
+
+def _check(entry: Entry) -> Facts | str:
+    """The file's facts, or why it cannot be packed."""
+    try:
+        data = read_image_file(Path(entry.path))
+        return "not in a class folder" if entry.label is None else Facts(*probe(data), zlib.crc32(data))
+    except ShardError as error:
+        return str(error)
+
+
+def _size(entry: Entry) -> int:
+    with contextlib.suppress(OSError):  # `_check` reports it
+        return Path(entry.path).stat().st_size
+    return 0

@@ -1,0 +1,85 @@
+"""Prototypes in a space where each class is round (as in FeCAM), from sums that can follow the features' drift."""
+
+from collections.abc import Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engine.heads.classifier import Classifier
+from engine.heads.cosine import cosine_to_units
+from engine.heads.prototypes import add_by_class
+
+SHRINKAGE = 0.3  # of the scatter, towards a multiple of the identity
+STIFFNESS = 1.0  # the penalty of the drift's map, in mean diagonals of XᵀX
+DOUBT = 10.0  # the map's error on earlier classes, which it never saw, over its error on the task that it was fitted to
+CHUNK = 4096  # images per product in fp64
+
+
+class WhitenedPrototypes(Classifier):
+    follows = True
+
+    means: Tensor  # [classes, width]
+    counts: Tensor  # each class's images
+    scatter: Tensor  # S = Σ (x - its class's mean)ᵀ(x - its class's mean)
+    centre: Tensor
+    whitening: Tensor
+    units: Tensor
+
+    def __init__(
+        self, width: int, shrinkage: float = SHRINKAGE, stiffness: float = STIFFNESS, doubt: float = DOUBT
+    ) -> None:
+        super().__init__()
+        self.shrinkage, self.stiffness, self.doubt = shrinkage, stiffness, doubt
+        self.register_buffer("means", torch.empty(0, width))
+        self.register_buffer("counts", torch.empty(0, dtype=torch.long))
+        self.register_buffer("scatter", torch.zeros(width, width))
+        for name in ("centre", "whitening", "units"):
+            self.register_buffer(name, torch.empty(0), persistent=False)
+
+    def learn(self, batches: Iterable[tuple[Tensor, Tensor]], counts: Tensor) -> None:
+        scatter = self.scatter.double()
+        sums = scatter.new_zeros(len(counts), len(scatter))
+        for features, labels in batches:
+            x = features.double()
+            add_by_class(sums, x, labels)
+            scatter.addmm_(x.T, x)
+        means = sums / counts[:, None]
+        self.scatter = (scatter - sums.T @ means).float()
+        self.means, self.counts = torch.cat([self.means, means.float()]), torch.cat([self.counts, counts])
+        self.refresh()
+
+    def follow(self, before: Tensor, after: Tensor) -> None:
+        """With X and Y the two, M = I + (XᵀX + λI)⁻¹Xᵀ(Y - X) takes each mean to μM, and S to MᵀSM (as in LDC).
+
+        What M fails to explain is added to S, so that the directions in which it cannot be trusted count for less.
+        """
+        gram, moved = torch.zeros(2, *self.scatter.shape, dtype=torch.float64, device=before.device)
+        chunks = list(zip(before.split(CHUNK), after.split(CHUNK), strict=True))
+        for old, new in chunks:
+            x = old.double()
+            gram.addmm_(x.T, x)
+            moved.addmm_(x.T, new.double() - x)
+        gram.diagonal().add_(self.stiffness * gram.diagonal().mean())
+        drift = torch.cholesky_solve(moved, torch.linalg.cholesky(gram))
+        drift.diagonal().add_(1)
+        self.means = (self.means.double() @ drift).float()
+        scatter, weight = drift.T @ self.scatter.double() @ drift, self.doubt * int(self.counts.sum()) / len(before)
+        for old, new in chunks:
+            missed = new.double() - old.double() @ drift
+            scatter.addmm_(missed.T, missed, alpha=weight)
+        self.scatter = scatter.float()
+
+    def refresh(self) -> None:
+        shrunk = (1 - self.shrinkage) * self.scatter.double()
+        # With one image a class there is no scatter but rounding, and the floor leaves the plain cosine.
+        floor = 1e-8 * self.means.double().square().mean() + 1e-30
+        shrunk.diagonal().add_(self.shrinkage * self.scatter.diagonal().mean() + floor)
+        factor = torch.linalg.cholesky(shrunk / shrunk.diagonal().mean(), upper=True)
+        identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)
+        self.whitening = torch.linalg.solve_triangular(factor, identity, upper=True).float().contiguous()
+        self.centre = self.means.mean(0) * (len(self.means) > 1)
+        self.units = F.normalize((self.means - self.centre) @ self.whitening, dim=1)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return cosine_to_units((features - self.centre) @ self.whitening, self.units)

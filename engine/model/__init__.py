@@ -1,0 +1,1 @@
+"""The learner: one training loop, passes for features, and predictions."""

@@ -1,0 +1,1 @@
+"""A run: its plan, its folder and its checkpoints; and sweeps of runs."""
