@@ -146,7 +146,10 @@ class NoHostWork(TorchDispatchMode):
     """Fails on reading a value, on a shape that depends on one, and on a tensor made from Python's numbers."""
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags), op
+        if op is torch.ops.aten.index.Tensor:  # its shape depends on values only with a mask
+            assert all(index is None or index.dtype == torch.long for index in args[1])
+        else:
+            assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags), op
         assert op is not torch.ops.aten.lift_fresh.default
         return op(*args, **(kwargs or {}))
 
