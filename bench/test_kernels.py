@@ -163,7 +163,7 @@ def test_crop(shape: tuple[int, int], contender: str, measure: Measure) -> None:
     """Stock is the faster of a compiled batched crop and a loop over the boxes, as if the boxes never changed."""
     preprocess, (height, width) = Preprocess(224, 224, [0.5] * 3, [0.5] * 3), shape
     images = torch.randint(256, (48, height, width, 3), dtype=torch.uint8)
-    table = preprocess.random_crops(np.full(48, height), np.full(48, width), np.random.default_rng(0))
+    table = preprocess.random_crops(np.full(48, height), np.full(48, width), np.random.default_rng(0), flip=True)
     table[:, 0] = np.arange(48) * images[0].numel()
     crops = torch.from_numpy(table)
     expected = crop.reference(images.flatten(), crops, preprocess.mean, preprocess.std, 224, False, torch.float32)

@@ -23,7 +23,7 @@ def check(crop, shapes, size, training):
     arrays = [random.integers(48, 208, size=(*shape, 3), dtype=np.uint8) for shape in shapes]
     preprocess = Preprocess(size, size * 256 // 224, MEAN, STD)
     height, width = np.array(shapes).T
-    table = preprocess.random_crops(height, width, random) if training else preprocess.centre_crops(height, width)
+    table = preprocess.random_crops(height, width, random, True) if training else preprocess.centre_crops(height, width)
     table[:, 0] = np.cumsum(3 * height * width) - 3 * height * width
     pixels, crops = (torch.from_numpy(x) for x in (np.concatenate([array.ravel() for array in arrays]), table))
     pixels, crops = pixels if crop is reference else pixels.to(DEVICE), crops.to(DEVICE) if crop is launch else crops
