@@ -17,7 +17,7 @@ from engine.methods.registry import METHODS
 
 CLASSES, TRAIN, TEST = 20, 250, 100
 BACKBONE = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
-FLAGS = f"--backbone {BACKBONE} --image-size 112 --tasks 4 --preprocess pilot --device cpu"
+FLAGS = f"--backbone {BACKBONE} --image-size 112 --tasks 4 --preprocess pilot --as-published --device cpu"
 ROWS = [*METHODS, "pearl --pearl.momentum fixed --pearl.alpha 0"]
 
 
