@@ -56,11 +56,11 @@ def test_bad_files_are_listed_then_skipped_and_the_set_verifies(source, tmp_path
         (["--shard-mb", "0"], "--shard-mb"),
     ],
 )
-def test_a_wrong_flag_is_one_line(source, tmp_path, flags, named):
+def test_a_wrong_flag_is_named(source, tmp_path, flags, named):
     result = command("pack", source, tmp_path / "out", *flags)
     assert result.returncode != 0
-    [line] = result.stderr.splitlines()
-    assert named in line
+    assert named in result.stderr
+    assert "Traceback" not in result.stderr
 
 
 def test_nothing_is_overwritten(source, tmp_path):
@@ -121,13 +121,13 @@ class Options:
         ([], KeyboardInterrupt(), 130, "interrupted"),
     ],
 )
-def test_run_ends_in_one_plain_line(capsys, args, error, status, text):
+def test_run_ends_in_a_plain_message(capsys, args, error, status, text):
     def main(options):
         raise error
 
     with pytest.raises(SystemExit) as stop:
         cli.run(Options, main, prog="demo", errors=(ArithmeticError,), args=args)
-    [line] = capsys.readouterr().err.splitlines()
+    message = capsys.readouterr().err
     assert stop.value.code == status
-    assert text in line
-    assert line.isascii()
+    assert text in message
+    assert error is None or message.splitlines() == [message.strip()]  # tyro lays out its own

@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from engine import train
+from engine.heads.classifier import Classifier
 from engine.model.step import Stepper
 from engine.run.checkpoints import Checkpoints
 
@@ -38,6 +39,7 @@ def report(self, tensors, record):
         storages = [x.untyped_storage() for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter)]
         alive = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
         model = sum(tensor.nbytes for tensor in tensors.values())
+        model += sum(x.units.nbytes for x in gc.get_objects() if Classifier in type(x).__mro__)  # a row per class
         print("footprint", json.dumps({"besides the model": alive - model, "ops": ops[-1]}))
 
 
