@@ -8,6 +8,7 @@ losses, a fused optimiser, and the whole step in one CUDA graph. It takes only i
 from bench.stock.adapted import StockAdapter, StockEase, StockSsf, StockVpt
 from bench.stock.attention import attend, best_backend
 from bench.stock.base import Stock, opg
+from bench.stock.nacre import StockNacre
 from bench.stock.pearl import StockPearl
 from bench.stock.pectp import StockPectp
 from bench.stock.pools import StockCoda, StockDualPrompt, StockL2p
@@ -15,6 +16,7 @@ from bench.stock.pools import StockCoda, StockDualPrompt, StockL2p
 __all__ = ["STOCK", "Stock", "attend", "best_backend", "opg"]
 
 STOCK: dict[str, type[Stock]] = {
+    "nacre": StockNacre,
     "pearl": StockPearl,
     "pectp": StockPectp,
     "ranpac": StockAdapter,

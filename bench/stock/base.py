@@ -198,7 +198,7 @@ class Stock(nn.Module):
             self.optimizer = torch.optim.Adam(
                 parameters, schedule.lr, weight_decay=schedule.weight_decay, fused=fused, capturable=graphed
             )
-        self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
+        self.scaler = torch.amp.GradScaler(device.type, schedule.loss_scale, enabled=self.dtype == torch.float16)
 
     def step(self, images: Tensor, labels: Tensor) -> Tensor:
         self.optimizer.zero_grad()

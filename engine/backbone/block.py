@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from engine.backbone.adapter import AdapterWeights
+from engine.backbone.changes import BlockChanges
 from nacre_kernels.add_norm import Pending, Stream, add_in_block, end_block
 from nacre_kernels.dispatch import Kernels
 from nacre_kernels.linear import dense
+from nacre_kernels.low_rank import changed_dense
 from nacre_kernels.mlp import MlpWeights, mlp
 from nacre_kernels.pair import Pair, lift
 from nacre_kernels.prefix_attention import prefix_attention
@@ -48,6 +50,14 @@ class BlockWeights(NamedTuple):
             kernels,
         )
 
+    def changed(self, changes: BlockChanges) -> "BlockWeights":
+        up, up_bias, down, down_bias, _ = self.mlp
+        mlp = MlpWeights(changes.fc1.added_to(up), up_bias, changes.fc2.added_to(down.T).T, down_bias)
+        return BlockWeights(
+            changes.qkv.added_to(self.qkv), self.qkv_bias, self.proj, self.proj_bias, mlp, self.heads, self.eps,
+            self.kernels,
+        )  # fmt: skip
+
 
 def run_block(
     stream: Stream,
@@ -59,18 +69,21 @@ def run_block(
     queries: int | None,
     drift: bool,
     pooled: Tensor | None,
+    changes: BlockChanges | None = None,
 ) -> tuple[Stream, Sequence[Tensor]]:
     """Takes the residual stream to the next block's. With `drift` it also gives OPG's sums, as `end_block` does.
 
     With `queries`, only that many leading tokens are computed. The two passes part at the first input with an old half.
     """
+    weights = weights if changes is None else weights.changed(changes)
+    to_qkv, to_mlp = (None, None) if changes is None else (changes.qkv, (changes.fc1, changes.fc2))
     # These two products are taken half by half: the backward pass keeps what lies between them, but not its old half.
-    qkv = stream.normed.map(lambda half: dense(half, weights.qkv, weights.qkv_bias))
+    qkv = stream.normed.map(lambda half: changed_dense(half, weights.qkv, weights.qkv_bias, to_qkv))
     mixed = prefix_attention(qkv, prefix, weights.heads, queries, weights.kernels.prefix_attention)
     attended = mixed.map(lambda half: dense(half, weights.proj, weights.proj_bias))
     middle = add_in_block(stream if queries is None else stream.first(queries), attended, weights.eps)
     moments = middle.moments if isinstance(middle, Pending) else None
-    branch = mlp(middle.normed, weights.mlp, moments, weights.kernels.mlp)
+    branch = mlp(middle.normed, weights.mlp, moments, weights.kernels.mlp, to_mlp)
     if adapter is not None:
         branch = lift(lambda branch, values: branch + adapter(values, keys, branch.dtype), branch, middle.values())
     return end_block(middle, branch, next_prompts, weights.eps, drift, pooled)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from engine.backbone.adapter import Adapters, AdapterWeights
 from engine.backbone.block import BlockWeights, run_block
+from engine.backbone.changes import BlockChanges, Changes
 from engine.backbone.load import Pretrained
 from engine.backbone.patches import Pixels, SomePatches, whole
 from engine.runtime.device import Runtime
@@ -69,6 +70,7 @@ class FrozenViT:
 
         self.adapters: list[AdapterWeights] | None = None
         self.merged: list[BlockWeights] | None = None
+        self.changes: list[BlockChanges] | None = None
         self._embed, self._block = runtime.compile(_embed), runtime.compile(run_block)
 
     def adapted(self, adapters: Adapters, frozen: bool, merge: bool = True) -> "FrozenViT":
@@ -84,6 +86,15 @@ class FrozenViT:
             if merge and kernels.mlp and kernels.add_norm and len(self.blocks[0].mlp.up) % ALIGNMENT == 0:
                 pairs = zip(self.blocks, vit.adapters, strict=True)
                 vit.merged = [block._replace(mlp=adapter.merged_into(block.mlp)) for block, adapter in pairs]
+        return vit
+
+    def changed(self, changes: Changes, frozen: bool) -> "FrozenViT":
+        """This ViT with low-rank changes. Frozen ones are merged into a copy of the weights, and then cost nothing."""
+        vit = copy.copy(self)
+        if frozen:
+            vit.blocks = list(map(BlockWeights.changed, self.blocks, changes.by_block()))
+        else:
+            vit.changes = changes.by_block()
         return vit
 
     def embed(self, images: Pixels, spare: int = 0) -> Tensor:
@@ -129,6 +140,7 @@ class FrozenViT:
                 queries=outputs if n == self.depth - 1 and not opg else None,
                 drift=opg,
                 pooled=drift.carried(pooling),
+                changes=self.changes[n] if self.changes else None,
             )
             if sums:  # there are none below the block at which the two passes part
                 drift = drift.extended(pooling, *sums)

@@ -11,7 +11,7 @@ from engine.runtime.device import Runtime
 from nacre_kernels import crop
 from nacre_kernels.crop import FIELDS
 
-AREA = (0.05, 1.0)
+SMALLEST_CROP = 0.05  # of an image's area
 ASPECT = (3 / 4, 4 / 3)
 ATTEMPTS = 10
 
@@ -39,14 +39,15 @@ class Preprocess:
         )  # fmt: skip
 
     def random_crops(
-        self, height: np.ndarray, width: np.ndarray, random: np.random.Generator, flip: bool
-    ) -> np.ndarray:
+        self, height: np.ndarray, width: np.ndarray, random: np.random.Generator, flip: bool,
+        smallest: float = SMALLEST_CROP,
+    ) -> np.ndarray:  # fmt: skip
         """torchvision's RandomResizedCrop and, with `flip`, RandomHorizontalFlip, drawn for all images at once."""
         # Where no attempt fits: the centre, at the nearest aspect that is allowed.
         tall, wide = np.minimum(height, np.rint(width / ASPECT[0])), np.minimum(width, np.rint(height * ASPECT[1]))
         found = np.zeros(len(height), bool)
         for _ in range(ATTEMPTS):
-            area = random.uniform(*AREA, len(height)) * height * width
+            area = random.uniform(smallest, 1.0, len(height)) * height * width
             aspect = np.exp(random.uniform(math.log(ASPECT[0]), math.log(ASPECT[1]), len(height)))
             h, w = np.rint(np.sqrt(area / aspect)), np.rint(np.sqrt(area * aspect))
             fits = ~found & (h > 0) & (h <= height) & (w > 0) & (w <= width)

@@ -13,6 +13,7 @@ from engine.heads.prototypes import add_by_class
 SHRINKAGE = 0.3  # of the scatter, towards a multiple of the identity
 STIFFNESS = 1.0  # the penalty of the drift's map, in mean diagonals of XᵀX
 DOUBT = 10.0  # the map's error on earlier classes, which it never saw, over its error on the task that it was fitted to
+FURTHEST = 0.3  # the drift beyond which the allowance stops growing, lest old classes take the new ones' images
 CHUNK = 4096  # images per product in fp64
 
 
@@ -22,18 +23,22 @@ class WhitenedPrototypes(Classifier):
     means: Tensor  # [classes, width]
     counts: Tensor  # each class's images
     scatter: Tensor  # S = Σ (x - its class's mean)ᵀ(x - its class's mean)
+    drifts: Tensor  # how far the features have moved since each class was learnt
     centre: Tensor
     whitening: Tensor
     units: Tensor
 
     def __init__(
-        self, width: int, shrinkage: float = SHRINKAGE, stiffness: float = STIFFNESS, doubt: float = DOUBT
-    ) -> None:
+        self, width: int, shrinkage: float = SHRINKAGE, stiffness: float = STIFFNESS, doubt: float = DOUBT,
+        allowance: float = 0.0,
+    ) -> None:  # fmt: skip
+        """A mean that has been moved is a little off, which lowers its cosines. They gain `allowance` per drift."""
         super().__init__()
-        self.shrinkage, self.stiffness, self.doubt = shrinkage, stiffness, doubt
+        self.shrinkage, self.stiffness, self.doubt, self.allowance = shrinkage, stiffness, doubt, allowance
         self.register_buffer("means", torch.empty(0, width))
         self.register_buffer("counts", torch.empty(0, dtype=torch.long))
         self.register_buffer("scatter", torch.zeros(width, width))
+        self.register_buffer("drifts", torch.empty(0))
         for name in ("centre", "whitening", "units"):
             self.register_buffer(name, torch.empty(0), persistent=False)
 
@@ -47,6 +52,7 @@ class WhitenedPrototypes(Classifier):
         means = sums / counts[:, None]
         self.scatter = (scatter - sums.T @ means).float()
         self.means, self.counts = torch.cat([self.means, means.float()]), torch.cat([self.counts, counts])
+        self.drifts = F.pad(self.drifts, (0, len(counts)))
         self.refresh()
 
     def follow(self, before: Tensor, after: Tensor) -> None:
@@ -69,6 +75,14 @@ class WhitenedPrototypes(Classifier):
             missed = new.double() - old.double() @ drift
             scatter.addmm_(missed.T, missed, alpha=weight)
         self.scatter = scatter.float()
+        if self.allowance:
+            self.refresh()
+            self.drifts = self.drifts + self._drift(before, after)
+
+    def _drift(self, before: Tensor, after: Tensor) -> Tensor:
+        """The variance of the features' moves over the features' mean square, both whitened."""
+        spread = ((after - before) @ self.whitening).var(0, correction=0).sum()
+        return spread / ((after - self.centre) @ self.whitening).square().sum(1).mean().clamp(min=1e-30)
 
     def refresh(self) -> None:
         shrunk = (1 - self.shrinkage) * self.scatter.double()
@@ -80,6 +94,7 @@ class WhitenedPrototypes(Classifier):
         self.whitening = torch.linalg.solve_triangular(factor, identity, upper=True).float().contiguous()
         self.centre = self.means.mean(0) * (len(self.means) > 1)
         self.units = F.normalize((self.means - self.centre) @ self.whitening, dim=1)
+        self.units *= 1 + self.allowance * self.drifts.clamp(max=FURTHEST)[:, None]
 
     def forward(self, features: Tensor) -> Tensor:
         return cosine_to_units((features - self.centre) @ self.whitening, self.units)

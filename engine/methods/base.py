@@ -54,6 +54,8 @@ class Method(nn.Module):
     reads: ClassVar[tuple[str, ...]] = ()  # which of "adapter", "retention" and "ridge_width" it uses
     adds_branches: ClassVar[bool] = False  # if later tasks do, the decoded test images are kept for them
     drifts: ClassVar[bool] = False  # if later tasks change the feature, a classifier that `follows` is told how
+    fewest_images: ClassVar[int] = 0  # a smaller task takes no steps
+    surveys: ClassVar[bool] = False  # whether it has `survey`, which takes a pass over the task's images
 
     classifier: Classifier
 
@@ -96,6 +98,9 @@ class Method(nn.Module):
     def hastened(self, schedule: Schedule) -> Schedule:
         """What `--fast` makes of the task's schedule."""
         return dataclasses.replace(schedule, patches=FAST_PATCHES, views=FAST_VIEWS if self.has_deep_trunk() else None)
+
+    def survey(self, features: Tensor, labels: Tensor) -> None:
+        """Called before the steps, if the method `surveys`, with the task's features as they are then."""
 
     def trainable(self) -> list[nn.Parameter]:
         """The parameters that this task's loss depends on."""

@@ -13,6 +13,7 @@ from engine.methods.base import Method
 from engine.settings import Settings, flag, flatten, nest
 
 METHODS = {
+    "nacre": "engine.methods.nacre:Nacre",
     "pearl": "engine.methods.pearl:Pearl",
     "pectp": "engine.methods.pectp:Pectp",
     "ranpac": "engine.methods.ranpac:RanPac",

@@ -5,6 +5,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from engine.data.preprocess import SMALLEST_CROP
+from engine.runtime.optimizer import INITIAL_SCALE
 from engine.settings import Settings
 
 FAST_PATCHES = 0.4
@@ -22,8 +24,16 @@ class Schedule:
     patches: float = 1.0  # the share of each image's patches that a step sees
     views: int | None = None  # after this many epochs, their batches, crops and patches come round again
     flip: bool = False  # whether half of the images are mirrored
+    smallest_crop: float = SMALLEST_CROP  # as a share of the image's area
+    warm_up: float | None = None  # the share of the steps over which the rate first rises; it then moves every step
+    loss_scale: float = INITIAL_SCALE  # in fp16, at first; it halves with each step that overflows and is skipped
 
-    def lr_at(self, epoch: int) -> float:
+    def lr_at(self, epoch: int, within: float = 0.0) -> float:
+        """`within` is how much of that epoch has passed."""
+        if self.warm_up is not None:
+            done = (epoch + within) / self.epochs
+            falling = (1 + math.cos(math.pi * (done - self.warm_up) / (1 - self.warm_up))) / 2
+            return self.lr * (done / self.warm_up if done < self.warm_up else falling)
         return self.lr * (1 + math.cos(math.pi * epoch / self.epochs)) / 2 if self.cosine else self.lr
 
     def overridden(self, settings: Settings, first: bool) -> "Schedule":

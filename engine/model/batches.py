@@ -25,7 +25,8 @@ def batches(
     for epoch in range(first_epoch, schedule.epochs):
         random = np.random.default_rng([*seed, epoch])
         order = random.permutation(len(samples))
-        crops = preprocess.random_crops(samples["height"], samples["width"], random, schedule.flip)
+        sides = samples["height"], samples["width"]
+        crops = preprocess.random_crops(*sides, random, schedule.flip, schedule.smallest_crop)
         keys = random.integers(2**32, size=len(samples))
         for start in range(skipped * batch if epoch == first_epoch else 0, len(samples), batch):
             chosen = order[start : start + batch]

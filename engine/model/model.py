@@ -85,15 +85,21 @@ class Model:
         """Learns one task, whose images have been waited for."""
         method = self.method
         self.begin(task.classes)
-        schedule = self.schedule()
-        if schedule and len(task.classes) == 1 and speaks:
-            print(f"task {len(self.tasks)} has one class, which gives no gradient: fitting its classifier only")
-        if schedule and (len(task.classes) == 1 or schedule.epochs == 0):
+        schedule, lack = self.schedule(), None
+        if len(task.classes) == 1:
+            lack = "one class, which gives no gradient"
+        elif len(task.labels) < method.fewest_images:
+            lack = f"fewer than {method.fewest_images} images"
+        if schedule and schedule.epochs and lack and speaks:
+            print(f"task {len(self.tasks)} has {lack}: fitting its classifier only")
+        if schedule and (lack or schedule.epochs == 0):
             schedule = None
         trace, before = None, None
-        if schedule and method.task and method.drifts and method.classifier.follows:
+        follows = method.task > 0 and method.drifts and method.classifier.follows
+        if schedule and (follows or method.surveys):
             with torch.no_grad(), advice_if_out_of_memory("lower --eval-batch-size"):
-                before = torch.cat([features for features, _ in training_features(method, task, self.preprocess)])
+                before, labels = map(torch.cat, zip(*training_features(method, task, self.preprocess), strict=True))
+                method.survey(before, labels)
             clock.lap("fit")
         if schedule:
             with advice_if_out_of_memory(f"lower --batch-size ({schedule.batch_size}), raise --accumulate"):
@@ -106,7 +112,7 @@ class Model:
             with advice_if_out_of_memory(
                 "lower --eval-batch-size" + " or --ridge-width" * ("ridge_width" in method.reads)
             ):
-                self._fit(task, before)
+                self._fit(task, before if follows else None)
         clock.lap("fit")
         return {
             "train_images": len(task.labels),

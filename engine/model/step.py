@@ -36,7 +36,7 @@ def _streams(device: torch.device) -> Streams:
 
 def _optimizer(method: Method, schedule: Schedule) -> Optimizer:
     runtime, parameters, generator = method.vit.runtime, method.trainable(), method.generator()
-    rule = Rule(schedule.optimizer, schedule.lr, schedule.weight_decay)
+    rule = Rule(schedule.optimizer, schedule.lr, schedule.weight_decay, schedule.loss_scale)
     if not runtime.world.launched:
         return Optimizer(parameters, rule, runtime)
     if generator is None:

@@ -69,7 +69,7 @@ def train_task(
         with _bar(method.task, first, total, speaks) as bar:
             for step in range(first, total):
                 began, done = time.perf_counter(), step + 1
-                log.append(stepper.step(feed, schedule.lr_at(step // per_epoch)))
+                log.append(stepper.step(feed, schedule.lr_at(step // per_epoch, (step % per_epoch + 0.5) / per_epoch)))
                 if step == first and speaks and runtime.compiled and (took := time.perf_counter() - began) > 1:
                     bar.write(f"compiled in {took:.0f} s")
                 if done < total and (done % GPU_POLL == 0 or not runtime.gpu):

@@ -16,6 +16,7 @@ class Rule(NamedTuple):
     kind: Literal["sgd", "adam"]
     lr: float
     weight_decay: float
+    loss_scale: float = INITIAL_SCALE
 
 
 def in_flat_order(parameters: Sequence[nn.Parameter]) -> list[nn.Parameter]:
@@ -40,7 +41,7 @@ class Optimizer:
         self.parameters = in_flat_order(parameters)
         self.flat = nn.Parameter(nn.utils.parameters_to_vector(self.parameters).detach())
         self.scaled = runtime.dtype == torch.float16
-        self.scale = self.flat.new_tensor(INITIAL_SCALE if self.scaled else 1.0)
+        self.scale = self.flat.new_tensor(rule.loss_scale if self.scaled else 1.0)
         self.clean_steps, self.skip = self.flat.new_zeros(()), self.flat.new_zeros(())
         self.lr = self.flat.new_tensor(rule.lr)
         if follows:

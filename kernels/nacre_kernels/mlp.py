@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nacre_kernels.dispatch import HOPPER, architecture, options
 from nacre_kernels.language import INTERPRETED, TensorDescriptor, tl, triton
-from nacre_kernels.linear import dense
+from nacre_kernels.low_rank import LowRank, changed_dense, factor_gradients
 from nacre_kernels.pair import Pair, attach, needs_grad
 
 ALIGNMENT = 128  # a tile holds GELU units or an adapter's, never both
@@ -31,8 +31,10 @@ class MlpWeights(NamedTuple):
     adapter_sums: Tensor | None = None  # Σup, in fp32, of each trailing hidden unit that belongs to an adapter
 
 
-def reference(x: Tensor, weights: MlpWeights) -> Tensor:
-    return dense(F.gelu(dense(x, weights.up, weights.up_bias)), weights.down.T, weights.down_bias)
+def reference(x: Tensor, weights: MlpWeights, changes: tuple[LowRank, LowRank] | None = None) -> Tensor:
+    first, second = changes or (None, None)
+    hidden = F.gelu(changed_dense(x, weights.up, weights.up_bias, first))
+    return changed_dense(hidden, weights.down.T, weights.down_bias, second)
 
 
 @triton.jit
@@ -261,20 +263,40 @@ forward_op.register_fake(_forward_outputs)
 backward_op.register_fake(lambda grad, down, slope: torch.empty_like(slope))
 
 
-def mlp(x: Pair, weights: MlpWeights, moments: Pair | None = None, fused: bool = True) -> Pair:
-    """`moments`, from the `Stream`, are needed when `weights` hold an adapter."""
+def _to_input(up: Tensor, down: Tensor, slope: Tensor, grad: Tensor) -> tuple[Tensor]:
+    return (backward_op(grad, down, slope) @ up,)
+
+
+def _to_input_and_changes(
+    up: Tensor, down: Tensor, slope: Tensor, x: Tensor, hidden: Tensor,
+    first_down: Tensor, first_up: Tensor, second_down: Tensor, second_up: Tensor, grad: Tensor,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    grad_z = backward_op(grad, down, slope)
+    first = factor_gradients(x, grad_z, first_down, first_up)
+    return grad_z @ up, *first, *factor_gradients(hidden, grad, second_down, second_up)
+
+
+def mlp(
+    x: Pair, weights: MlpWeights, moments: Pair | None = None, fused: bool = True,
+    changes: tuple[LowRank, LowRank] | None = None,
+) -> Pair:  # fmt: skip
+    """`moments`, from the `Stream`, are needed when `weights` hold an adapter.
+
+    `changes` are those that the two layers' weights already hold. They get gradients.
+    """
     if weights.adapter_sums is not None and (not fused or moments is None or needs_grad(x.new)):
         raise ValueError("an adapter inside the MLP needs the kernels and their moments, and has no backward pass")
     if weights.adapter_sums is not None and (len(weights.up) - len(weights.adapter_sums)) % ALIGNMENT:
         raise ValueError(f"an adapter inside the MLP must start at a multiple of {ALIGNMENT} hidden units")
     if not fused:
-        return x.map(lambda half: reference(half, weights))
+        return x.map(lambda half: reference(half, weights, changes))
     up, up_bias, down, down_bias, sums = weights
     batch, paired = x.new.shape[0], x.old is not None
     scales = [] if sums is None or moments is None else moments.halves(paired)
-    hidden, slope = forward_op(x.halves(paired), up, up_bias, scales, sums, needs_grad(x.new))
+    factors = [*changes[0], *changes[1]] if changes else []
+    hidden, slope = forward_op(x.halves(paired), up, up_bias, scales, sums, needs_grad(x.new, *factors))
     rows = F.linear(hidden, down.T, down_bias)
-    (new,) = attach(
-        [rows[:batch]], [x.new], [up, down, slope], lambda up, down, slope, grad: (backward_op(grad, down, slope) @ up,)
-    )
+    more = [tensor.detach() for tensor in (x.new, hidden[:batch], *factors)] if changes else []
+    rule = _to_input_and_changes if changes else _to_input
+    (new,) = attach([rows[:batch]], [x.new, *factors], [up, down, slope, *more], rule)
     return Pair(new, rows[batch:] if paired else None)

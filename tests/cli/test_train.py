@@ -1,5 +1,6 @@
 """`engine.train` from its flags to its files."""
 
+import dataclasses
 import json
 import shutil
 
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from data_shards.pack import pack
 from engine.data.tasks import default_count, even_sizes
+from engine.methods.schedule import ADAPTATION
 from engine.model.step import Stepper
 from engine.runtime.device import DTYPES
 from nacre_kernels.measure import error
@@ -226,7 +228,7 @@ def test_a_loss_that_is_not_finite_stops_the_run(train, refusal, tmp_path):
 
 
 def test_a_step_skipped_by_the_fp16_scaler_does_not(train, monkeypatch):
-    monkeypatch.setattr("engine.runtime.optimizer.INITIAL_SCALE", 2.0**24)
+    monkeypatch.setattr("engine.methods.first_task.ADAPTATION", dataclasses.replace(ADAPTATION, loss_scale=2.0**24))
     run = train("--precision", "fp16", "--tasks", 1, "--epochs", 4)
     trace = read_results(run)["tasks"][0]["trace"]
     assert trace["gradient_norm"][0] is None

@@ -45,7 +45,11 @@ def one_epoch(method):
 
 @pytest.mark.parametrize("method", TRAINED)
 def test_learns(train, method):
-    assert_learnt(read_results(train("--method", method, "--tasks", 2, *LEARNING, *["--lr", 0.01] * (method in POOLS))))
+    assert_learnt(
+        read_results(
+            train("--method", method, "--tasks", 2, *LEARNING, *["--lr", 0.01] * (method in (*POOLS, "nacre")))
+        )
+    )
 
 
 @pytest.mark.parametrize("fault", ["rate 0", "uphill", "labels mixed up"])

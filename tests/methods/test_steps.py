@@ -26,6 +26,7 @@ APER = ("aper-adapter", "aper-vpt-deep", "aper-vpt-shallow", "aper-ssf")
 ENCODED = PoolSettings(encoder=True, momentum=0.9)
 
 CASES = {
+    "nacre": ({"method": "nacre"}, 2),
     "pearl": ({"method": "pearl"}, 2),
     "pearl-opg": ({"method": "pearl", "retention": "ipg,opg-block,opg-dim", "loss": STRONG}, 2),
     "pectp": ({"method": "pectp", "loss": STRONG}, 2),
@@ -41,9 +42,9 @@ CASES = {
     **{f"{name}-encoded": ({"method": name, "pool": ENCODED}, 2) for name in POOLS},
     **{name: ({"method": name}, 0) for name in APER},
 }
-FAST = ["pearl", "pearl-first", "pearl-opg", "pectp", *POOLS, *APER, "ease"]
+FAST = ["nacre", "pearl", "pearl-first", "pearl-opg", "pectp", *POOLS, *APER, "ease"]
 CASES |= {f"{name}-fast": (CASES[name][0] | {"fast": True}, CASES[name][1]) for name in FAST}
-MAIN = ["pearl", "pearl-opg", "pectp"]
+MAIN = ["nacre", "pearl", "pearl-opg", "pectp"]
 BASELINES = [*POOLS, *APER, "ease"]
 # A gradient through the stream itself, prefixes shared and per image, prompts carried upwards, and attention alone.
 NEW_KERNEL_USE = ["l2p", "dualprompt", "coda", "aper-vpt-shallow", "aper-ssf"]
@@ -81,13 +82,19 @@ def test_other_position_embeddings_and_layer_scale(name, backbone):
 
 
 @pytest.mark.skipif(INTERPRETED or DEVICE != "cpu", reason="the CPU path")
-@pytest.mark.parametrize(("name", "precision"), [("pearl", "fp16"), ("pectp-defaults", "bf16")])
+def test_low_rank_changes_under_layer_scale():
+    """The decay lifts gradients that are zero but for rounding, which Adam would magnify."""
+    assert_steps_match(Settings("nacre", "deit3_small_patch16_224", 32, weight_decay=0.01), 2, sizes=(2,))
+
+
+@pytest.mark.skipif(INTERPRETED or DEVICE != "cpu", reason="the CPU path")
+@pytest.mark.parametrize(("name", "precision"), [("pearl", "fp16"), ("pectp-defaults", "bf16"), ("nacre", "fp16")])
 def test_the_library_path_in_16_bits(name, precision):
     assert_no_worse_than_autocast(name, SMALL, precision, (2, 2, 1))
 
 
 @pytest.mark.skipif(INTERPRETED or DEVICE != "cpu", reason="the CPU path")
-@pytest.mark.parametrize("name", ["pearl-fast", "pectp-fast"])
+@pytest.mark.parametrize("name", ["pearl-fast", "pectp-fast", "nacre-fast"])
 def test_the_library_path_compiles_whole(name, monkeypatch):
     choose = Runtime.choose
     monkeypatch.setattr(Runtime, "choose", lambda *args: dataclasses.replace(choose(*args), compiled=True))
@@ -111,7 +118,7 @@ class TestInterpreted:
     def test_baselines(self, name):
         assert_steps_match(*case(name, dataclasses.replace(SMALL, image_size=32)), sizes=(2,))
 
-    @pytest.mark.parametrize("name", ["pearl", "pectp-defaults"])
+    @pytest.mark.parametrize("name", ["pearl", "pectp-defaults", "nacre"])
     def test_fp16(self, name):
         assert_no_worse_than_autocast(name, SMALL, "fp16", (2, 2, 1))
 
@@ -125,6 +132,7 @@ class TestCompiledAndGraphed:
     @pytest.mark.parametrize(
         ("name", "precision"),
         [
+            ("nacre", "fp16"),
             ("pearl", "fp16"),
             ("pearl-opg", "fp16"),
             ("pearl-first", "fp16"),
