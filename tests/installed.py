@@ -1,6 +1,7 @@
 """Trains the demo and classifies a digit, in an empty folder, with the Nacre that this interpreter has installed."""
 
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,7 +21,9 @@ def run(folder, *command):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        print(run(folder, "engine.train", "--image-size", "64", "--epochs", "1", "--out", "run"))
+        print(run(folder, "engine.train", "--out", "run"))
+        for task in json.loads(Path(folder, "run", "results.json").read_bytes())["tasks"]:
+            assert statistics.fmean(task["trace"]["loss"][-10:]) < 0.6, task["trace"]["loss"]  # chance is 0.69
         Image.fromarray((255 - load_digits().images[0] * 255 / 16).astype("uint8")).save(Path(folder, "zero.png"))
         assert json.loads(run(folder, "engine.predict", "run", "zero.png", "--json"))["label"] == "0"
     print(f"trained and predicted on Python {sys.version.split()[0]}")

@@ -11,7 +11,15 @@ SHARDS = Path("runs", "digits")
 IMAGES = {"train": slice(0, 80), "test": slice(80, 120)}  # of each digit
 
 TASKS = 5
-SETTINGS: dict[str, Any] = {"backbone": "vit_tiny_patch16_224.augreg_in21k_ft_in1k", "epochs": 4, "ridge_width": 4000}
+# A task has 160 images, so the loss falls visibly only with many small steps at a high rate.
+SETTINGS: dict[str, Any] = {
+    "backbone": "vit_tiny_patch16_224.augreg_in21k_ft_in1k",
+    "image_size": 96,
+    "epochs": 6,
+    "batch_size": 16,
+    "lr": 0.2,
+    "ridge_width": 4000,
+}
 
 
 def pack_digits() -> None:
