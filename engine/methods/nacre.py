@@ -19,7 +19,7 @@ from engine.methods.schedule import Schedule
 from engine.settings import Settings, require_range
 
 SCHEDULE = Schedule(
-    epochs=4, batch_size=32, lr=1e-3, optimizer="adam", smallest_crop=0.5, warm_up=0.25, loss_scale=1024.0
+    epochs=3, batch_size=16, lr=1e-3, optimizer="adam", smallest_crop=0.6, warm_up=0.25, loss_scale=1024.0
 )
 SCALE, MARGIN = 16.0, 0.1  # of the training head's cosines
 MEAN_RANKS = 3  # the mean's rank, over that of the changes that train

@@ -161,6 +161,22 @@ def test_whitened_prototypes_follow_their_definition(tasks, batch):
     np.testing.assert_allclose(head(after), a @ metric @ b.T / np.outer(*lengths), atol=1e-4)
 
 
+@pytest.mark.parametrize(("noise", "low", "high"), [(0, 1, 1), (0.3, 1.001, 1.14), (30, 1.15, 1.15)])
+def test_only_classes_whose_features_have_drifted_gain_and_only_so_much(noise, low, high):
+    heads, (old, labels), (before, _) = (
+        [WhitenedPrototypes(12, allowance=a) for a in (0, 0.5)],
+        *(blobs(3, 9, n) for n in (0, 1)),
+    )
+    after = before + noise * torch.randn(before.shape, generator=torch.Generator().manual_seed(0))
+    for head in heads:
+        teach(head, old, labels)
+        head.follow(before, after)
+        teach(head, after, labels)
+    gains = heads[1](old) / heads[0](old)
+    assert low - 1e-3 < gains[:, :3].median() < high + 1e-3
+    assert (gains[:, 3:] == 1).all()
+
+
 def test_whitened_prototypes_of_single_images():
     head, (features, labels) = WhitenedPrototypes(12), blobs(4, 1, 0)
     teach(head, features, labels)

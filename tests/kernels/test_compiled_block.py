@@ -8,6 +8,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from bench.scenario import random_backbone
 from engine.backbone.block import BlockWeights, run_block
+from engine.backbone.changes import Changes
 from nacre_kernels import mlp
 from nacre_kernels.add_norm import start_stream
 from nacre_kernels.dispatch import Kernels
@@ -48,3 +49,20 @@ def test_it_matches_eager_and_frees_its_activations(paired, monkeypatch):
     gc.collect()
     assert len(slopes) == 4
     assert all(slope.expired() for slope in slopes)  # although both losses are still alive
+
+
+def test_so_it_does_with_low_rank_changes():
+    blocks, x = random_backbone("test_vit").model.blocks, random(2, 5, 64)
+    weights, changes = BlockWeights.fold(blocks[0], x.device, torch.float32, Kernels()), Changes(blocks, 4).to(DEVICE)
+    for parameter in changes.parameters():
+        parameter.data = 0.1 * random(*parameter.shape)
+
+    def step(block):
+        stream = start_stream(x, None, 1e-6, torch.float32)
+        stream, _ = block(stream, weights, None, None, None, None, None, False, None, changes.by_block()[0])
+        return torch.autograd.grad(stream.values().new.sin().sum(), list(changes.parameters()))
+
+    compiled = torch.compile(run_block, fullgraph=True, backend="aot_eager")
+    for actual, expected in zip(step(compiled), step(run_block), strict=True):
+        assert expected.any()
+        assert_close(actual, expected, torch.float32)

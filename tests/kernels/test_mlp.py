@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from nacre_kernels.add_norm import start_stream
+from nacre_kernels.low_rank import LowRank
 from nacre_kernels.mlp import MlpWeights, backward_op, forward_op, mlp, reference
 from nacre_kernels.pair import Pair
 from tests.numerics import DEVICE, DTYPES, assert_close, exact, random
@@ -44,6 +45,18 @@ def test_matches_the_reference(dtype, shape, hidden):
     actual.new.backward(grad)
     expected.backward(grad.double())
     assert_close(x.new.grad, exact_x.grad, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_low_rank_changes_get_the_gradients_of_their_whole_weights(dtype):
+    weights, x, grad = make(48, 200, dtype), *(random(2, 37, 48, dtype=dtype) for _ in range(2))
+    changes = tuple(LowRank(random(4, a, grad=True), random(b, 4, grad=True)) for a, b in ((48, 200), (200, 48)))
+    mlp(Pair(x), weights, changes=changes).new.backward(grad)
+    up, up_bias, down, down_bias = (tensor.double().requires_grad_() for tensor in weights[:4])
+    (F.gelu(x.double() @ up.T + up_bias) @ down + down_bias).backward(grad.double())
+    for change, whole in zip(changes, (up.grad, down.grad.T), strict=True):
+        assert_close(change.down.grad, change.up.double().T @ whole, dtype)
+        assert_close(change.up.grad, whole @ change.down.double().T, dtype)
 
 
 def test_gelu_is_accurate_over_the_whole_range():

@@ -78,12 +78,38 @@ def test_a_ridge_serves_small_classes_as_well_as_prototypes_do(real_data, tmp_pa
     assert accuracies(*ridge, "--as-published")[1] < prototypes[1]
 
 
-def test_prompts_end_clearly_above_simplecil_on_traffic_signs(real_data, tmp_path):
+@pytest.fixture
+def signs(real_data, tmp_path):
+    """Flags for twelve traffic signs in three tasks."""
     shutil.unpack_archive(real_data / "gtsrb.tar.gz", tmp_path, filter="data")
     shards = pack(tmp_path / "gtsrb", tmp_path / "shards", progress=False)
     (plan := tmp_path / "plan.json").write_text(json.dumps([shards.classes[n:12:3] for n in range(3)]))
-    flags = ["--shards", str(shards.folder), "--task-classes", str(plan), "--out", str(tmp_path), "--epochs", "3"]
-    main([*flags, *SMALL_VIT, "--methods", "simplecil", "pectp", "aper-vpt-deep", "aper-vpt-shallow"])
+    return ["--shards", str(shards.folder), "--task-classes", str(plan), *SMALL_VIT]
+
+
+def test_nacre_ends_clearly_above_its_frozen_mode(signs, tmp_path):
+    for out, flags in {"trained": [], "frozen": ["--epochs", "0"]}.items():
+        main([*signs, "--method", "nacre", "--out", str(tmp_path / out), *flags])
+    assert (
+        read_results(tmp_path / "trained")["final_accuracy"] > read_results(tmp_path / "frozen")["final_accuracy"] + 5
+    )
+
+
+def test_prompts_end_clearly_above_simplecil_on_traffic_signs(signs, tmp_path):
+    main(
+        [
+            *signs,
+            "--out",
+            str(tmp_path),
+            "--epochs",
+            "3",
+            "--methods",
+            "simplecil",
+            "pectp",
+            "aper-vpt-deep",
+            "aper-vpt-shallow",
+        ]
+    )
     plain, *prompted = (
         read_results(tmp_path / method)["final_accuracy"]
         for method in ("simplecil", "pectp", "aper-vpt-deep", "aper-vpt-shallow")
