@@ -81,6 +81,30 @@ def cifar100(real_data: Path, tmp_path_factory: pytest.TempPathFactory) -> Path:
     return pack(write_cifar100(real_data, root / "folder"), root / "shards", progress=False).folder
 
 
+def test_a_whole_small_run(backbone: list[object], measure: Measure, tmp_path: Path) -> None:
+    shards = pack(write_folder(tmp_path / "folder", noise_pngs(), 12, 24, 8), tmp_path / "shards", progress=False)
+    flags = ["--shards", shards.folder, *backbone, "--method", "nacre", "--tasks", 3, "--image-size", 112]
+    call = functools.partial(command, *flags, "--out", tmp_path / "run")
+    measure(f"Command: Nacre, {BACKBONE} at 112 pixels, 3 tasks of 96 images", "nacre", call, once=True)
+    results_in(tmp_path / "run")
+
+
+def weights_flag() -> list[str]:
+    return ["--weights", os.environ["NACRE_BENCH_WEIGHTS"]] if "NACRE_BENCH_WEIGHTS" in os.environ else []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", ["Nacre", "RanPAC"])
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_cifar100_with_the_defaults(cifar100: Path, method: str, seed: int, measure: Measure, tmp_path: Path) -> None:
+    def call() -> None:
+        command("--shards", cifar100, "--method", method.lower(), "--seed", seed, *weights_flag(), "--out", tmp_path)
+        results = results_in(tmp_path)
+        print(f"{method}: {results['average_accuracy']:.2f} / {results['final_accuracy']:.2f}, {results['seconds']}")
+
+    measure(f"Command: {method}, all of CIFAR-100, 10 tasks, seed {seed}", "nacre", call, once=True)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("method", "tasks", "floor"), [("pearl", 20, (93.3, 88.7)), ("pectp", 10, (92.2, 87.4))])
 @pytest.mark.parametrize("fast", [False, True], ids=["exact", "fast"])
@@ -88,20 +112,8 @@ def test_cifar100(
     cifar100: Path, method: str, tasks: int, floor: tuple[float, float], fast: bool, measure: Measure, tmp_path: Path
 ) -> None:
     """With the compiler caches as earlier runs have left them. The result is checked afterwards, by its accuracy."""
-    weights = ["--weights", os.environ["NACRE_BENCH_WEIGHTS"]] if "NACRE_BENCH_WEIGHTS" in os.environ else []
-    flags = [
-        "--shards",
-        cifar100,
-        "--method",
-        method,
-        "--tasks",
-        tasks,
-        "--preprocess",
-        "pilot",
-        "--as-published",
-        *weights,
-        *["--fast"] * fast,
-    ]
+    flags = ["--shards", cifar100, "--method", method, "--tasks", tasks, "--preprocess", "pilot", "--as-published"]
+    flags += [*weights_flag(), *["--fast"] * fast]
 
     def call() -> None:
         command(*flags, "--out", tmp_path / "run")

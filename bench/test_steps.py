@@ -40,6 +40,7 @@ BACKBONES = {
     "DINOv2-B (257 tokens)": "vit_base_patch14_dinov2",
 }
 METHODS: dict[str, dict[str, Any]] = {
+    "Nacre": {"method": "nacre"},
     "PEARL": {"method": "pearl"},
     "PEARL with OPG": {"method": "pearl", "retention": "ipg,opg-block,opg-dim"},
     "PECTP": {"method": "pectp"},
@@ -102,6 +103,8 @@ class Case:
             passes = depth - 2 + 0.25 + 3 * (0.75 + last)
         elif settings.method in ("pearl", "ranpac", "aper-adapter", "ease"):
             passes = 2 * (depth - 1 + last) - 1
+        elif settings.method == "nacre":
+            passes = 2 * (depth - 1 + last) - 0.25
         else:
             return 0
         return self.batch * passes * _block_flops(tokens, vit.embed_dim)
@@ -115,6 +118,8 @@ ADAPTING = ("PEARL", "PECTP", "RanPAC", "APER adapter", "APER VPT-deep", "APER V
 POOLS = {"L2P": 16, "DualPrompt": 24, "CODA-Prompt": 128}  # and their papers' batch sizes
 HEADLINES = [Case("PEARL", "ViT-B", 32), Case("PECTP", "ViT-B", 48), Case("PECTP with --fast", "ViT-B", 48)]
 GPU_CASES = [
+    Case("Nacre", "ViT-B", 16),
+    Case("Nacre", "ViT-B", 64),
     Case("PEARL with OPG", "ViT-B", 32),
     Case("PEARL", "ViT-B", 1),
     Case("PEARL", "ViT-B", 256),
@@ -126,6 +131,7 @@ GPU_CASES = [
     *(Case(method, "ViT-B", batch) for method, batch in POOLS.items()),
 ]
 CPU_CASES = [
+    Case("Nacre", "ViT-Ti", 16),
     Case("PEARL", "ViT-Ti", 32),
     Case("PEARL with OPG", "ViT-Ti", 8),
     Case("PECTP", "ViT-Ti", 8),

@@ -1,5 +1,6 @@
 """Nacre's own method: low-rank changes train on every task, their mean predicts, and the classifier follows it."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from engine.settings import Settings, require_range
 SCHEDULE = Schedule(
     epochs=3, batch_size=16, lr=1e-3, optimizer="adam", smallest_crop=0.6, warm_up=0.25, loss_scale=1024.0
 )
+FAST_EPOCHS, FAST_PATCHES = 2, 0.6
 SCALE, MARGIN = 16.0, 0.1  # of the training head's cosines
 MEAN_RANKS = 3  # the mean's rank, over that of the changes that train
 STIFFNESS = 2.0
@@ -79,7 +81,10 @@ class Nacre(Method):
         self.rows = nn.Parameter(torch.zeros(classes, self.vit.width))
 
     def schedule(self) -> Schedule:
-        return SCHEDULE
+        return dataclasses.replace(SCHEDULE, epochs=FAST_EPOCHS) if self.settings.fast else SCHEDULE
+
+    def hastened(self, schedule: Schedule) -> Schedule:
+        return dataclasses.replace(schedule, patches=FAST_PATCHES)
 
     def survey(self, features: Tensor, labels: Tensor) -> None:
         """The head starts at the classes' prototypes, as long as a normalised token is."""

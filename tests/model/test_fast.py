@@ -47,9 +47,10 @@ def test_every_method_trains_on_fewer_tokens_and_records_it(train, monkeypatch, 
     tokens, load = set(), Stepper._gradients
     monkeypatch.setattr(Stepper, "_gradients", lambda self, *parts: tokens.add(parts[1].shape[1]) or load(self, *parts))
     results = read_results(train("--method", method, "--fast", "--image-size", 64, "--tasks", 2, "--epochs", 1))
-    assert tokens == {1 + round(FAST_PATCHES * 16) + 5 * (method == "pectp" or "vpt" in method)}
+    share = 0.6 if method == "nacre" else FAST_PATCHES
+    assert tokens == {1 + round(share * 16) + 5 * (method == "pectp" or "vpt" in method)}
     assert results["config"]["fast"]
-    assert [task["schedule"] for task in results["tasks"] if task["schedule"]][-1]["patches"] == FAST_PATCHES
+    assert [task["schedule"] for task in results["tasks"] if task["schedule"]][-1]["patches"] == share
 
 
 @pytest.mark.parametrize("method", ["pearl", "dualprompt"])
