@@ -118,8 +118,8 @@ ADAPTING = ("PEARL", "PECTP", "RanPAC", "APER adapter", "APER VPT-deep", "APER V
 POOLS = {"L2P": 16, "DualPrompt": 24, "CODA-Prompt": 128}  # and their papers' batch sizes
 HEADLINES = [Case("PEARL", "ViT-B", 32), Case("PECTP", "ViT-B", 48), Case("PECTP with --fast", "ViT-B", 48)]
 GPU_CASES = [
-    Case("Nacre", "ViT-B", 16),
-    Case("Nacre", "ViT-B", 64),
+    Case("Nacre", "ViT-B", 32),
+    Case("Nacre", "ViT-S", 20),
     Case("PEARL with OPG", "ViT-B", 32),
     Case("PEARL", "ViT-B", 1),
     Case("PEARL", "ViT-B", 256),
@@ -131,7 +131,7 @@ GPU_CASES = [
     *(Case(method, "ViT-B", batch) for method, batch in POOLS.items()),
 ]
 CPU_CASES = [
-    Case("Nacre", "ViT-Ti", 16),
+    Case("Nacre", "ViT-Ti", 8),
     Case("PEARL", "ViT-Ti", 32),
     Case("PEARL with OPG", "ViT-Ti", 8),
     Case("PECTP", "ViT-Ti", 8),

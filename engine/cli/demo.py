@@ -7,19 +7,24 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from engine.settings import Settings
+
 SHARDS = Path("runs", "digits")
 IMAGES = {"train": slice(0, 80), "test": slice(80, 120)}  # of each digit
 
 TASKS = 5
-# A task has 160 images, so the loss falls visibly only with many small steps at a high rate.
 SETTINGS: dict[str, Any] = {
     "backbone": "vit_tiny_patch16_224.augreg_in21k_ft_in1k",
     "image_size": 96,
     "epochs": 6,
-    "batch_size": 16,
-    "lr": 0.2,
     "ridge_width": 4000,
 }
+# A task has 160 images, so PEARL's loss falls visibly only with many small steps at a high rate.
+FOR_PEARL: dict[str, Any] = {"batch_size": 16, "lr": 0.2}
+
+
+def settings_for(method: str | None) -> Settings:
+    return Settings(**SETTINGS | (FOR_PEARL if method in (None, "pearl") else {}))
 
 
 def pack_digits() -> None:

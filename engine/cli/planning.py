@@ -83,7 +83,7 @@ def _base(command: TrainCommand, recipe: Recipe | None, parent: SavedModel | Non
         return stored.changed({"method": trusted(stored.method, method, f"--from {parent.folder}")})
     if recipe:
         return recipe.settings_for(method or recipe.settings.method)
-    return Settings() if command.shards else Settings(**demo.SETTINGS)
+    return Settings() if command.shards else demo.settings_for(method)
 
 
 def _plan(

@@ -22,8 +22,10 @@ class WhitenedPrototypes(Classifier):
 
     means: Tensor  # [classes, width]
     counts: Tensor  # each class's images
-    scatter: Tensor  # S = Σ (x - its class's mean)ᵀ(x - its class's mean)
     drifts: Tensor  # how far the features have moved since each class was learnt
+    # [width + 1, width]. Below the diagonal, S = Σ (x - its class's mean)ᵀ(x - its class's mean), which is symmetric.
+    # From the diagonal up, the triangular whitening, which takes seconds to derive from S.
+    triangles: Tensor
     centre: Tensor
     whitening: Tensor
     units: Tensor
@@ -37,30 +39,34 @@ class WhitenedPrototypes(Classifier):
         self.shrinkage, self.stiffness, self.doubt, self.allowance = shrinkage, stiffness, doubt, allowance
         self.register_buffer("means", torch.empty(0, width))
         self.register_buffer("counts", torch.empty(0, dtype=torch.long))
-        self.register_buffer("scatter", torch.zeros(width, width))
+        self.register_buffer("triangles", torch.zeros(width + 1, width))
         self.register_buffer("drifts", torch.empty(0))
         for name in ("centre", "whitening", "units"):
             self.register_buffer(name, torch.empty(0), persistent=False)
 
+    def scatter(self) -> Tensor:
+        """S, in fp64."""
+        lower = self.triangles[1:].tril()
+        return (lower + lower.tril(-1).T).double()
+
     def learn(self, batches: Iterable[tuple[Tensor, Tensor]], counts: Tensor) -> None:
-        scatter = self.scatter.double()
+        scatter = self.scatter()
         sums = scatter.new_zeros(len(counts), len(scatter))
         for features, labels in batches:
             x = features.double()
             add_by_class(sums, x, labels)
             scatter.addmm_(x.T, x)
         means = sums / counts[:, None]
-        self.scatter = (scatter - sums.T @ means).float()
         self.means, self.counts = torch.cat([self.means, means.float()]), torch.cat([self.counts, counts])
         self.drifts = F.pad(self.drifts, (0, len(counts)))
-        self.refresh()
+        self._whiten_by(scatter - sums.T @ means)
 
     def follow(self, before: Tensor, after: Tensor) -> None:
         """With X and Y the two, M = I + (XᵀX + λI)⁻¹Xᵀ(Y - X) takes each mean to μM, and S to MᵀSM (as in LDC).
 
         What M fails to explain is added to S, so that the directions in which it cannot be trusted count for less.
         """
-        gram, moved = torch.zeros(2, *self.scatter.shape, dtype=torch.float64, device=before.device)
+        gram, moved = torch.zeros(2, *self.whitening.shape, dtype=torch.float64, device=before.device)
         chunks = list(zip(before.split(CHUNK), after.split(CHUNK), strict=True))
         for old, new in chunks:
             x = old.double()
@@ -70,28 +76,36 @@ class WhitenedPrototypes(Classifier):
         drift = torch.cholesky_solve(moved, torch.linalg.cholesky(gram))
         drift.diagonal().add_(1)
         self.means = (self.means.double() @ drift).float()
-        scatter, weight = drift.T @ self.scatter.double() @ drift, self.doubt * int(self.counts.sum()) / len(before)
+        scatter, weight = drift.T @ self.scatter() @ drift, self.doubt * int(self.counts.sum()) / len(before)
         for old, new in chunks:
             missed = new.double() - old.double() @ drift
             scatter.addmm_(missed.T, missed, alpha=weight)
-        self.scatter = scatter.float()
-        if self.allowance:
-            self.refresh()
-            self.drifts = self.drifts + self._drift(before, after)
+        self._whiten_by(scatter)
+        self.drifts = self.drifts + self._drift(chunks)
 
-    def _drift(self, before: Tensor, after: Tensor) -> Tensor:
+    def _drift(self, chunks: list[tuple[Tensor, Tensor]]) -> Tensor:
         """The variance of the features' moves over the features' mean square, both whitened."""
-        spread = ((after - before) @ self.whitening).var(0, correction=0).sum()
-        return spread / ((after - self.centre) @ self.whitening).square().sum(1).mean().clamp(min=1e-30)
 
-    def refresh(self) -> None:
-        shrunk = (1 - self.shrinkage) * self.scatter.double()
+        def square(parts: Iterable[Tensor]) -> Tensor:
+            return torch.stack([(part @ self.whitening).square().sum() for part in parts]).sum()
+
+        mean = torch.stack([(new - old).sum(0) for old, new in chunks]).sum(0) / sum(len(new) for _, new in chunks)
+        whole = square(new - self.centre for _, new in chunks)
+        return square(new - old - mean for old, new in chunks) / whole.clamp(min=1e-30)
+
+    def _whiten_by(self, scatter: Tensor) -> None:
+        shrunk = (1 - self.shrinkage) * scatter
         # With one image a class there is no scatter but rounding, and the floor leaves the plain cosine.
         floor = 1e-8 * self.means.double().square().mean() + 1e-30
-        shrunk.diagonal().add_(self.shrinkage * self.scatter.diagonal().mean() + floor)
+        shrunk.diagonal().add_(self.shrinkage * scatter.diagonal().mean() + floor)
         factor = torch.linalg.cholesky(shrunk / shrunk.diagonal().mean(), upper=True)
         identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)
-        self.whitening = torch.linalg.solve_triangular(factor, identity, upper=True).float().contiguous()
+        whitening = torch.linalg.solve_triangular(factor, identity, upper=True).float()
+        self.triangles = F.pad(scatter.float().tril(), (0, 0, 1, 0)) + F.pad(whitening.triu(), (0, 0, 0, 1))
+        self.refresh()
+
+    def refresh(self) -> None:
+        self.whitening = self.triangles[:-1].triu()
         self.centre = self.means.mean(0) * (len(self.means) > 1)
         self.units = F.normalize((self.means - self.centre) @ self.whitening, dim=1)
         self.units *= 1 + self.allowance * self.drifts.clamp(max=FURTHEST)[:, None]

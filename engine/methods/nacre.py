@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -20,12 +20,12 @@ from engine.methods.schedule import Schedule
 from engine.settings import Settings, require_range
 
 SCHEDULE = Schedule(
-    epochs=3, batch_size=16, lr=1e-3, optimizer="adam", smallest_crop=0.6, warm_up=0.25, loss_scale=1024.0
+    epochs=4, batch_size=32, lr=1e-3, optimizer="adam", smallest_crop=0.7, warm_up=0.25, loss_scale=1024.0
 )
-FAST_EPOCHS, FAST_PATCHES = 2, 0.6
+FAST = dataclasses.replace(SCHEDULE, epochs=2, batch_size=16, patches=0.6)
 SCALE, MARGIN = 16.0, 0.1  # of the training head's cosines
 MEAN_RANKS = 3  # the mean's rank, over that of the changes that train
-STIFFNESS = 2.0
+DOUBT = 3.0
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class NacreSettings:
         return [last - round(n * (last - first) / max(1, count - 1)) for n in reversed(range(count))]
 
     def classifier(self, width: int) -> WhitenedPrototypes:
-        return WhitenedPrototypes(width, self.shrinkage, STIFFNESS, allowance=self.allowance)
+        return WhitenedPrototypes(width, self.shrinkage, doubt=DOUBT, allowance=self.allowance)
 
 
 class Nacre(Method):
@@ -63,14 +63,14 @@ class Nacre(Method):
     drifts = surveys = True
     fewest_images = 16
 
-    trained_images: Tensor  # the weight of `mean`
+    images: Tensor  # of all finished tasks
 
     def __init__(self, vit: FrozenViT, settings: Settings) -> None:
         super().__init__(vit, settings)
         self.own = own = settings.group("nacre", NacreSettings)
         self.changes = Changes(vit.pretrained.model.blocks, own.rank)
         self.mean = Changes(vit.pretrained.model.blocks, MEAN_RANKS * own.rank).requires_grad_(False)
-        self.register_buffer("trained_images", torch.zeros((), dtype=torch.long))
+        self.register_buffer("images", torch.zeros((), dtype=torch.long))
         self.rows = nn.Parameter(torch.empty(0, vit.width))  # the training head
         self.stops = own.stops(vit.depth)
         self.classifier = own.classifier(vit.width * (1 + len(self.stops)))
@@ -81,10 +81,10 @@ class Nacre(Method):
         self.rows = nn.Parameter(torch.zeros(classes, self.vit.width))
 
     def schedule(self) -> Schedule:
-        return dataclasses.replace(SCHEDULE, epochs=FAST_EPOCHS) if self.settings.fast else SCHEDULE
+        return FAST if self.settings.fast else SCHEDULE
 
     def hastened(self, schedule: Schedule) -> Schedule:
-        return dataclasses.replace(schedule, patches=FAST_PATCHES)
+        return schedule
 
     def survey(self, features: Tensor, labels: Tensor) -> None:
         """The head starts at the classes' prototypes, as long as a normalised token is."""
@@ -104,12 +104,16 @@ class Nacre(Method):
     def end_task(self, trained: bool) -> None:
         """A task counts by its images, so that a small one moves the weights little: few would tell where to."""
         if trained:
-            self.trained_images += self.task_images
-            self.mean.move_towards(self.changes, self.task_images / int(self.trained_images) if self.own.average else 1)
+            share = self.task_images / (int(self.images) + self.task_images)
+            self.mean.move_towards(self.changes, share if self.own.average else 1)
 
     def freeze(self) -> None:
-        if self.trained_images:
+        if self.mean.qkv.up.any():  # a model that has never trained needs no second copy of the weights
             self.deployed = self.vit.changed(self.mean, frozen=True)
+
+    def fit(self, batches: Iterable[tuple[Tensor, Tensor]], counts: Tensor) -> None:
+        super().fit(batches, counts)
+        self.images += counts.sum()
 
     def joined(self, images: Tensor) -> Tensor:
         """The class token and some blocks' mean normalised patch token, each of length 1, from one pass."""

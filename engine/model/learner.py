@@ -132,7 +132,8 @@ class Learner:
             }
             with model.undone_on_failure():
                 test_set = TestSet(model.method, model.preprocess, once=True)
-                return self.learn_task(task, sources, test_set, clock, NoCheckpoints(), progress).evaluation
+                inherited = len(model.tasks)
+                return self.learn_task(task, sources, test_set, clock, NoCheckpoints(), progress, inherited).evaluation
 
     def learn_task(
         self,
@@ -142,14 +143,18 @@ class Learner:
         clock: Clock,
         checkpoints: NoCheckpoints,
         speaks: bool,
+        inherited: int,
     ) -> Record:
-        """The step that `learn` shares with a run: learn a decoded task, score all classes so far, record both."""
+        """The step that `learn` shares with a run: learn a decoded task, score all classes so far, record both.
+
+        The first `inherited` tasks were learnt with other sources of test images.
+        """
         model, runtime = self.model, self.model.runtime
         tests.cover(sources, [*model.tasks, task.classes])
         lesson = model.learn(task, clock, checkpoints, speaks)
         scores = self._score(tests)
         clock.lap("evaluate")
-        partial = self._lacks_inherited(scores)
+        partial = self._lacks_inherited(scores, inherited)
         entry: TaskRecord = {
             **lesson,
             "accuracy": None if partial else scores["accuracy"],
@@ -185,12 +190,12 @@ class Learner:
         )
         return self.record
 
-    def _lacks_inherited(self, scores: metrics.Scores) -> bool:
-        """Whether an earlier class has no test image now. One that never had any, beside others that do, is excused."""
+    def _lacks_inherited(self, scores: metrics.Scores, inherited: int) -> bool:
+        """Whether an inherited class has no test image now. One that never had any, beside others, is excused."""
         if self.record is None:
             return False
         excused = self.record.evaluation["untested_classes"] if self.history[-1]["accuracy"] is not None else ()
-        earlier = {name for task in self.record.tasks for name in task}.difference(excused)
+        earlier = {name for task in self.record.tasks[:inherited] for name in task}.difference(excused)
         return not earlier.isdisjoint(scores["untested_classes"])
 
     def _backbone(self) -> Backbone:

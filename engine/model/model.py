@@ -100,6 +100,7 @@ class Model:
             with torch.no_grad(), advice_if_out_of_memory("lower --eval-batch-size"):
                 before, labels = map(torch.cat, zip(*training_features(method, task, self.preprocess), strict=True))
                 method.survey(before, labels)
+            before = before if follows else None
             clock.lap("fit")
         if schedule:
             with advice_if_out_of_memory(f"lower --batch-size ({schedule.batch_size}), raise --accumulate"):
@@ -112,7 +113,7 @@ class Model:
             with advice_if_out_of_memory(
                 "lower --eval-batch-size" + " or --ridge-width" * ("ridge_width" in method.reads)
             ):
-                self._fit(task, before if follows else None)
+                self._fit(task, before)
         clock.lap("fit")
         return {
             "train_images": len(task.labels),
@@ -124,8 +125,9 @@ class Model:
         """`before` are the task's features as they were before its steps, if the classifier is to follow them."""
         batches: Iterable[tuple[Tensor, Tensor]] = training_features(self.method, task, self.preprocess)
         if before is not None:
-            batches = list(batches)
-            self.method.classifier.follow(before, torch.cat([features for features, _ in batches]))
+            after, labels = map(torch.cat, zip(*batches, strict=True))
+            self.method.classifier.follow(before, after)
+            batches = zip(*(each.split(self.runtime.eval_batch_size) for each in (after, labels)), strict=True)
         self.method.fit(batches, self.runtime.upload(torch.from_numpy(np.bincount(task.labels))))
 
     def restore(self, tasks: list[list[str]], tensors: Mapping[str, Tensor]) -> None:

@@ -80,7 +80,8 @@ def _learn(plan: Plan, runtime: Runtime, say: Say) -> Record:
                 clock.lap("decode")
                 if n + 1 < len(plan.tasks):
                     upcoming = Task.start(shards, plan.tasks[n + 1], runtime)
-                record = learner.learn_task(task, plan.sources, tests, clock, checkpoints, leads)
+                inherited = len(plan.parent.record.tasks) if plan.parent else 0
+                record = learner.learn_task(task, plan.sources, tests, clock, checkpoints, leads, inherited)
                 del task
                 checkpoints.keep_model(learner.model.method.state_dict(), record)
                 _recount(plan, record.history, n, say)

@@ -253,3 +253,11 @@ def test_a_batch_that_does_not_fit_names_the_flag(train, refusal, monkeypatch):
     assert "lower --batch-size (6)" in refusal(train)
     monkeypatch.undo()
     assert read_results(train("--batch-size", 3))["finished"]  # the failed attempt has not claimed the folder
+
+
+def test_a_first_task_without_test_images_leaves_the_run_its_figures(train, tmp_path):
+    write_photos(tmp_path / "photos", "ab", test=0)
+    shards = pack(write_photos(tmp_path / "photos", "cd"), tmp_path / "shards", progress=False).folder
+    results = read_results(train("--method", "simplecil", "--shards", shards, "--tasks", 2, "--order-seed", None))
+    assert results["curve"][0] is None
+    assert results["final_accuracy"] == results["average_accuracy"] == results["tested_accuracy"] > 50

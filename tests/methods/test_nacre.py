@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from bench.scenario import disturb, random_backbone
+from data_shards.pack import pack
 from engine import Learner
 from engine.backbone.changes import LayerChanges
 from engine.backbone.vit import FrozenViT
@@ -19,6 +20,7 @@ from engine.model.model import Model
 from engine.model.step import Stepper
 from engine.runtime.device import Runtime
 from engine.settings import Hardware, Settings
+from engine.train import main
 from nacre_kernels.measure import error
 from tests.commands import read_results, write_photos
 
@@ -33,12 +35,15 @@ def test_the_feature_is_timms_under_the_mean_of_the_changes(backbone):
     model = Model(resolve(Settings("nacre", backbone, side), 3), random_backbone(backbone, side), CPU)
     method, generator, counts = model.method, torch.Generator().manual_seed(0), (20, 50, 30)
     plain = copy.deepcopy(random_backbone(backbone, side).model)
+    method.classifier.learn = lambda *_: None
     for count in counts:
         model.begin(["a", "b"])
-        method.survey(torch.randn(count, plain.embed_dim, generator=generator), torch.arange(count) % 2)
+        features, labels = torch.randn(count, plain.embed_dim, generator=generator), torch.arange(count) % 2
+        method.survey(features, labels)
         disturb(method, 0.03, generator)
         method.end_task(trained=True)
         method.freeze()
+        method.fit([], labels.bincount())
         for name, (path, norm) in LAYERS.items():
             factors = method.changes.get_submodule(name)
             for block, change in zip(plain.blocks, count / sum(counts) * factors.up @ factors.down, strict=True):
@@ -103,6 +108,20 @@ def test_a_tiny_task_leaves_the_weights_and_the_earlier_classes_alone(train, tmp
     assert learner.history[-1]["schedule"] is None
     assert all(torch.equal(after[name], before[name]) for name in before if name.startswith(("mean.", "changes.")))
     assert torch.equal(after["classifier.means"][:6], before["classifier.means"])
+
+
+def test_a_task_after_frozen_ones_counts_by_its_images(train, tmp_path):
+    more = pack(write_photos(tmp_path / "more", ["x", "y"]), tmp_path / "more-shards", progress=False).folder
+    first = train("--method", "nacre", "--epochs", 0, out="first")
+    tensors = load_file(train("--method", "nacre", "--from", first, "--shards", more) / "model.safetensors")
+    mean, last = (tensors[f"{name}.fc1.up"] @ tensors[f"{name}.fc1.down"] for name in ("mean", "changes"))
+    assert error(mean, 16 / (48 + 16) * last) < 1e-4
+
+
+def test_the_demo_leaves_it_its_own_rate(small_flags, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    main([*small_flags[:8], "--method", "nacre", "--epochs", "1", "--out", "run"])
+    assert read_results(tmp_path / "run")["tasks"][0]["schedule"]["lr"] == 1e-3
 
 
 def test_the_rate_rises_and_falls_step_by_step_and_every_task_trains(train, monkeypatch):
