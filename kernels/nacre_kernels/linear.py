@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 SMALL = 20480  # PyTorch gives oneDNN no convolution on this many values or fewer
 
@@ -23,7 +24,7 @@ def weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
     if not _by_convolution(grad):
         return grad.flatten(0, -2).T @ x.flatten(0, -2)
     shape = grad.shape[-1], x.shape[-1], 1, 1
-    return torch.nn.grad.conv2d_weight(_as_pixels(x), shape, _as_pixels(grad), dilation=2)[:, :, 0, 0]
+    return conv2d_weight(_as_pixels(x), shape, _as_pixels(grad), dilation=2)[:, :, 0, 0]
 
 
 def _by_convolution(x: Tensor) -> bool:
