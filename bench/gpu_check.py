@@ -19,6 +19,7 @@ import torch
 from bench import ROOT, report
 
 TESTS_END, ROWS_END = 330, 570  # seconds from the start
+ONE_CORE = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}  # for each of the tests' workers
 
 
 def pytest(arguments: list[str], deadline: float, environment: dict[str, str]) -> bool:
@@ -42,7 +43,7 @@ def check(workers: int, chosen: list[str], results: Path, page: Path, patience: 
     tests = ["tests", "-m", "gpu or kernels", "--numprocesses", str(workers), *chosen]
     rows = ["bench", "--benchmark-only", "-m", "headline", "-k", "not eager"]
     passed = {
-        "tests": pytest(tests, began + patience * TESTS_END, environment),
+        "tests": pytest(tests, began + patience * TESTS_END, environment | ONE_CORE),
         "rows": pytest(rows, began + patience * ROWS_END, environment),
     }
     report.rewrite(page, results)
@@ -54,7 +55,7 @@ def check(workers: int, chosen: list[str], results: Path, page: Path, patience: 
 def rehearse() -> bool:
     with tempfile.TemporaryDirectory() as folder:
         page = Path(shutil.copy(report.PAGE, folder))
-        environment = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+        environment = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "XDG_CACHE_HOME": folder}
         passed = check(2, ["-k", "opcheck"], Path(folder), page, patience=10, **environment)
         return (
             passed and "--fast" in page.read_text(encoding="utf-8").partition(report.START)[2].partition(report.END)[0]
