@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from nacre_kernels.add_norm import start_stream
+from nacre_kernels.language import triton
 from nacre_kernels.low_rank import LowRank
 from nacre_kernels.mlp import MlpWeights, backward_op, forward_op, mlp, reference
 from nacre_kernels.pair import Pair
@@ -13,9 +14,12 @@ pytestmark = pytest.mark.kernels
 
 @pytest.fixture(autouse=True, params=["as this GPU does", "by pointers"])
 def loads(request, monkeypatch):
-    """Every GPU can run the kernels that are meant for those before Hopper."""
+    """Later GPUs can run the kernels that are meant for those before Hopper, given memory for the descriptors."""
     if request.param == "by pointers":
         monkeypatch.setattr("nacre_kernels.mlp.architecture", lambda: 80)
+        triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=DEVICE))
+    with torch.autograd.set_multithreading_enabled(False):  # the allocator is this thread's alone
+        yield
 
 
 def make(width, hidden, dtype):
