@@ -20,9 +20,10 @@ from engine.methods.schedule import Schedule
 from engine.settings import Settings, require_range
 
 SCHEDULE = Schedule(
-    epochs=4, batch_size=32, lr=1e-3, optimizer="adam", smallest_crop=0.7, warm_up=0.25, loss_scale=1024.0
-)
-FAST = dataclasses.replace(SCHEDULE, epochs=2, batch_size=16, patches=0.6)
+    epochs=4, batch_size=32, lr=1e-3, optimizer="adam", smallest_crop=0.7, warm_up=0.25, loss_scale=1024.0,
+    most_shown=1000,
+)  # fmt: skip
+FAST = dataclasses.replace(SCHEDULE, epochs=2, batch_size=16, patches=0.6, most_shown=500)
 SCALE, MARGIN = 16.0, 0.1  # of the training head's cosines
 MEAN_RANKS = 3  # the mean's rank, over that of the changes that train
 DOUBT = 3.0

@@ -27,6 +27,7 @@ class Schedule:
     smallest_crop: float = SMALLEST_CROP  # as a share of the image's area
     warm_up: float | None = None  # the share of the steps over which the rate first rises; it then moves every step
     loss_scale: float = INITIAL_SCALE  # in fp16, at first; it halves with each step that overflows and is skipped
+    most_shown: int | None = None  # images per class over all epochs: larger classes get fewer epochs, but at least one
 
     def lr_at(self, epoch: int, within: float = 0.0) -> float:
         """`within` is how much of that epoch has passed."""
@@ -40,7 +41,13 @@ class Schedule:
         given = {name: getattr(settings, name) for name in ("epochs", "batch_size", "lr", "weight_decay", "flip")}
         if first and settings.first_epochs is not None:
             given["epochs"] = settings.first_epochs
-        return dataclasses.replace(self, **{name: value for name, value in given.items() if value is not None})
+        changes = {name: value for name, value in given.items() if value is not None}
+        return dataclasses.replace(self, **changes, most_shown=None if "epochs" in changes else self.most_shown)
+
+    def for_classes_of(self, images: float) -> "Schedule":
+        """For a task whose classes have this many images on average."""
+        most = self.epochs if self.most_shown is None else max(1, int(self.most_shown / images))
+        return dataclasses.replace(self, epochs=min(self.epochs, most))
 
 
 ADAPTATION = Schedule(epochs=20, batch_size=48, lr=0.01, weight_decay=5e-4)

@@ -86,6 +86,7 @@ class Model:
         method = self.method
         self.begin(task.classes)
         schedule, lack = self.schedule(), None
+        schedule = schedule and schedule.for_classes_of(len(task.labels) / len(task.classes))
         if len(task.classes) == 1:
             lack = "one class, which gives no gradient"
         elif len(task.labels) < method.fewest_images:

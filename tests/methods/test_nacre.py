@@ -1,6 +1,7 @@
 """What is particular to Nacre's own method."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from data_shards.pack import pack
 from engine import Learner
 from engine.backbone.changes import LayerChanges
 from engine.backbone.vit import FrozenViT
+from engine.methods import nacre
 from engine.methods.nacre import NacreSettings
 from engine.methods.registry import resolve
 from engine.model.model import Model
@@ -133,3 +135,24 @@ def test_the_rate_rises_and_falls_step_by_step_and_every_task_trains(train, monk
     assert rates[:3] == pytest.approx([1e-3 / 6, 3e-3 / 6, 5e-3 / 6])
     assert rates[3:12] == sorted(rates[3:12], reverse=True)
     assert rates[3] > 0.99e-3 > 100 * rates[11] > 0
+
+
+@pytest.mark.parametrize(
+    ("most_shown", "flags", "epochs"),
+    [
+        (1000, (), [4, 4]),
+        (23, (), [2, 2]),
+        (3, (), [1, 1]),
+        (23, ("--epochs", "5"), [5, 5]),
+        (23, ("--first-epochs", "3"), [3, 2]),
+    ],
+)
+def test_large_classes_get_fewer_epochs_unless_a_flag_sets_them(
+    shards, small_flags, tmp_path, monkeypatch, most_shown, flags, epochs
+):
+    """Each class has 8 images."""
+    monkeypatch.setattr(nacre, "SCHEDULE", dataclasses.replace(nacre.SCHEDULE, most_shown=most_shown))
+    main(
+        [*small_flags[:8], "--shards", str(shards), "--method", "nacre", "--tasks", "2", "--out", str(tmp_path), *flags]
+    )
+    assert [task["schedule"]["epochs"] for task in read_results(tmp_path)["tasks"]] == epochs
