@@ -228,7 +228,7 @@ def test_a_loss_that_is_not_finite_stops_the_run(train, refusal, tmp_path):
 
 
 def test_a_step_skipped_by_the_fp16_scaler_does_not(train, monkeypatch):
-    monkeypatch.setattr("engine.methods.first_task.ADAPTATION", dataclasses.replace(ADAPTATION, loss_scale=2.0**24))
+    monkeypatch.setattr("engine.methods.pearl.ADAPTATION", dataclasses.replace(ADAPTATION, loss_scale=2.0**24))
     run = train("--precision", "fp16", "--tasks", 1, "--epochs", 4)
     trace = read_results(run)["tasks"][0]["trace"]
     assert trace["gradient_norm"][0] is None

@@ -31,15 +31,16 @@ def run(shards, out, *flags):
 
 # Computed with timm and torchvision alone.
 @pytest.mark.parametrize(
-    ("backbone", "curve"),
-    [(TINY, [83.0, 82.5, 78.33, 76.75]), (BASE, [100.0, 93.0, 91.33, 92.0])],
+    ("backbone", "images", "curve"),
+    [(TINY, (30, 20), [83.0, 82.5, 78.33, 76.75]), (BASE, (2, 4), [95.0, 87.5, 85.0, 82.5])],
     ids=["tiny", "base"],
 )
-def test_simplecil_gives_the_reference_curve(twenty_classes, tmp_path, backbone, curve):
-    results = run(twenty_classes, tmp_path, "--method", "simplecil", "--backbone", backbone)
+def test_simplecil_gives_the_reference_curve(real_data, tmp_path, backbone, images, curve):
+    shards = pack(write_cifar100(real_data, tmp_path / "folder", 20, *images), tmp_path / "shards", progress=False)
+    results = run(shards.folder, tmp_path / "run", "--method", "simplecil", "--backbone", backbone)
     assert results["class_order"][:5] == ["butterfly", "bee", "bed", "bicycle", "bridge"]
     for task, (actual, expected) in enumerate(zip(results["curve"], curve, strict=True), 1):
-        assert actual == pytest.approx(expected, abs=1.01 / task)  # one image
+        assert actual == pytest.approx(expected, abs=1.01 / task)  # one of ViT-Tiny's images, and none of ViT-B's
 
 
 @pytest.mark.parametrize("method", ["l2p", "dualprompt", "coda"])
