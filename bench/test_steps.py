@@ -44,7 +44,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "PEARL": {"method": "pearl"},
     "PEARL with OPG": {"method": "pearl", "retention": "ipg,opg-block,opg-dim"},
     "PECTP": {"method": "pectp"},
-    "PECTP with --fast": {"method": "pectp", "fast": True, "epochs": 20},
+    "PECTP with --fast": {"method": "pectp", "fast": True},
     "PECTP, 30 prompt tokens": {"method": "pectp", "pectp": {"tokens": 30}},
     "RanPAC": {"method": "ranpac"},
     "L2P": {"method": "l2p"},

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -19,9 +19,6 @@ from engine.methods.vpt import PromptSettings, prototypes
 from engine.settings import Settings, require_range
 from nacre_kernels.opg import Drift, Pooling
 from nacre_kernels.pair import Pair
-
-MANY_PATCHES = 196  # as in the paper
-HALVED = replace(ADAPTATION, epochs=ADAPTATION.epochs // 2)
 
 
 @dataclass(frozen=True)
@@ -85,17 +82,11 @@ class Pectp(Method):
                 self.head.rows = nn.Parameter(previous[torch.arange(classes) % len(previous)])
 
     def schedule(self) -> Schedule | None:
-        schedule = HALVED if self._halves_epochs() else ADAPTATION
-        return schedule if self.own.only_task in (None, self.task + 1) else None
-
-    def _halves_epochs(self) -> bool:
-        """What --fast does on a small image, where prompts that have trained among a part of its patches do worse."""
-        return self.settings.fast and self.settings.epochs is None and self.vit.positions.shape[1] < MANY_PATCHES
+        return ADAPTATION if self.own.only_task in (None, self.task + 1) else None
 
     def hastened(self, schedule: Schedule) -> Schedule:
         """Among few patches, prompts that start at zero can swamp the feature, so they begin on whole images."""
-        drops = (self.task or self.own.prompt_range) and not self._halves_epochs()
-        return super().hastened(schedule) if drops else schedule
+        return super().hastened(schedule) if self.task or self.own.prompt_range else schedule
 
     def trainable(self) -> list[nn.Parameter]:
         return [self.prompts, *self.head.parameters()]

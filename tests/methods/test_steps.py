@@ -43,7 +43,7 @@ CASES = {
     **{name: ({"method": name}, 0) for name in APER},
 }
 FAST = ["nacre", "pearl", "pearl-first", "pearl-opg", "pectp", *POOLS, *APER, "ease"]
-CASES |= {f"{name}-fast": (CASES[name][0] | {"fast": True, "epochs": 1}, CASES[name][1]) for name in FAST}
+CASES |= {f"{name}-fast": (CASES[name][0] | {"fast": True}, CASES[name][1]) for name in FAST}
 MAIN = ["nacre", "pearl", "pearl-opg", "pectp"]
 BASELINES = [*POOLS, *APER, "ease"]
 # A gradient through the stream itself, prefixes shared and per image, prompts carried upwards, and attention alone.

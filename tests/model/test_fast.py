@@ -5,14 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.scenario import model_at
 from engine.backbone.patches import SomePatches
 from engine.methods.registry import METHODS
 from engine.methods.schedule import FAST_PATCHES, FAST_VIEWS
 from engine.model.step import Stepper
 from engine.run.checkpoints import Checkpoints
-from engine.runtime.device import Runtime
-from engine.settings import Hardware, Settings
 from tests.commands import read_results
 from tests.models import assert_same_tensors
 
@@ -73,15 +70,6 @@ def test_a_deep_trunk_runs_once_a_view_and_the_budget_does_not_change_the_result
 def test_prompts_that_start_at_zero_first_see_whole_images(train):
     tasks = read_results(train("--method", "pectp", "--fast", "--as-published", "--tasks", 2))["tasks"]
     assert [task["schedule"]["patches"] for task in tasks] == [1, FAST_PATCHES]
-
-
-@pytest.mark.parametrize(
-    ("side", "fast", "expected"), [(208, True, (10, 1)), (224, True, (20, FAST_PATCHES)), (208, False, (20, 1))]
-)
-def test_on_small_images_pectp_saves_epochs_and_not_patches(side, fast, expected):
-    settings = Settings("pectp", "test_vit", side, fast=fast)
-    schedule = model_at(1, settings, Runtime.choose(Hardware(device="cpu"), "fp16")).schedule()
-    assert (schedule.epochs, schedule.patches) == expected
 
 
 def test_where_nothing_is_reused_every_epoch_has_new_views(train, trunks):
