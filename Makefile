@@ -16,8 +16,9 @@ run: $(RUN)/installed
 	$(RUN)/bin/python -m engine.train
 
 # Triton chooses between its compiler and its interpreter on import, so the kernel tests need a process of their own.
+# xdist would take the files with few tests last, and those are the slow ones.
 test: $(DEV)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 	OMP_NUM_THREADS=1 TRITON_INTERPRET=1 $(BIN)/pytest --numprocesses 2 -m kernels
 
 lint: $(DEV)

@@ -73,9 +73,9 @@ def test_the_learning_test_fails_when_training_is_broken(train, monkeypatch, met
 @pytest.mark.parametrize("method", TRAINED)
 def test_the_loss_curve_is_the_stored_one(train, method):
     """After a change that is meant to alter it, run this with NACRE_STORE_CURVES=1 and no parallel workers."""
-    tasks = read_results(train("--method", method, "--tasks", 2, "--epochs", 6, "--batch-size", 24, "--lr", 0.02))[
-        "tasks"
-    ]
+    lr = 0.001 if method == "nacre" else 0.02  # far above its own rate, its curve follows the processor's rounding
+    run = train("--method", method, "--tasks", 2, "--epochs", 6, "--batch-size", 24, "--lr", lr)
+    tasks = read_results(run)["tasks"]
     curve, stored = (
         [loss for task in tasks if task["trace"] for loss in task["trace"]["loss"]],
         json.loads(CURVES.read_text()),
