@@ -16,6 +16,10 @@ SHAPES = [(32, 32), (75, 100), (333, 91), (1, 1), (3, 150)]
 every_way = pytest.mark.parametrize("crop", [reference, batched, pytest.param(launch, marks=pytest.mark.kernels)])
 
 
+def interpreted(crop):
+    return crop is launch and DEVICE == "cpu"
+
+
 def check(crop, shapes, size, training):
     random = np.random.default_rng(0)
     # Noise, short of the extremes: where bicubic overshoot is clipped, Pillow's result depends on which axis it
@@ -50,14 +54,14 @@ def test_mixed_sizes_in_one_batch(crop, training):
 @every_way
 @pytest.mark.parametrize("training", [False, True])
 def test_a_32_pixel_image_scaled_up(crop, training):
-    check(crop, [(32, 32)], 224, training)
+    check(crop, [(32, 32)], 70 if interpreted(crop) else 224, training)
 
 
 @every_way
 @pytest.mark.parametrize("training", [False, True])
 def test_a_4000_pixel_photo_scaled_down(crop, training):
-    interpreted = crop is launch and DEVICE == "cpu"
-    check(crop, [(300, 4000)] if interpreted else [(3000, 4000)], 28 if interpreted else 224, training)
+    shape, size = ((160, 4000), 28) if interpreted(crop) else ((3000, 4000), 224)
+    check(crop, [shape], size, training)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
