@@ -1,5 +1,6 @@
 """Run a command so that a mistake ends in a message and a non-zero status, never a traceback."""
 
+import logging
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +10,12 @@ from typing import NoReturn
 import tyro
 
 from data_shards.errors import ShardError
+from data_shards.text import visible_lines
+
+
+class _Warnings(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return visible_lines(super().format(record))
 
 
 @contextmanager
@@ -16,6 +23,8 @@ def reporting(*errors: type[Exception]) -> Iterator[None]:
     """Ends with one line: status 130 on Ctrl-C, and 1 or its own `status` on a ShardError, an OSError or `errors`."""
     # Pillow warns about odd metadata and large pictures without naming the file; `decode` judges both itself.
     warnings.filterwarnings("ignore", module=r"PIL\.")
+    if logging.lastResort:
+        logging.lastResort.setFormatter(_Warnings())
     expected: tuple[type[Exception], ...] = (ShardError, *errors)
     try:
         yield
@@ -44,5 +53,5 @@ def run[Config](
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    print(f"error: {message}", file=sys.stderr)
+    print(f"error: {visible_lines(message)}", file=sys.stderr)
     raise SystemExit(status)

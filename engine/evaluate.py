@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from tyro.conf import FlagCreatePairsOff
 
 from data_shards import cli
+from data_shards.text import visible
 from engine.cli.use import InferenceFlags, collect_seldom, say
 from engine.errors import NacreError
 from engine.model.sources import as_shards
@@ -34,7 +35,7 @@ class Command(InferenceFlags):
 def _lines(evaluation: "Evaluation") -> Iterator[str]:
     yield "accuracy  images  class"
     for name, score in sorted(evaluation["by_class"].items()):
-        yield f"{percent(score['accuracy']):>8}  {score['images']:>6}  {name}"
+        yield f"{percent(score['accuracy']):>8}  {score['images']:>6}  {visible(name)}"
     if untested := evaluation["untested_classes"]:
         yield f"not covered, for want of images: {some_of(sorted(untested), NAMES_SHOWN)}"
     if unknown := evaluation["unknown_classes"]:

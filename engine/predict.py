@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 from tyro.conf import FlagCreatePairsOff, Positional, arg
 
 from data_shards import cli
+from data_shards.text import visible
 from engine.cli.use import InferenceFlags, collect_seldom, say
 from engine.errors import FlagError, NacreError
 from engine.settings import require_range
@@ -42,7 +43,7 @@ def _line(prediction: "Prediction", as_json: bool) -> str:
     if as_json:
         top = [score._asdict() for score in prediction.top]
         return json.dumps({"path": str(prediction.path), "label": prediction.label, "top": top})
-    return "\t".join([str(prediction.path), *(f"{label}\t{score:.4f}" for label, score in prediction.top)])
+    return "\t".join([visible(prediction.path), *(f"{visible(name)}\t{score:.4f}" for name, score in prediction.top)])
 
 
 def predict(command: Command) -> None:
@@ -54,7 +55,7 @@ def predict(command: Command) -> None:
         for result in results:
             if isinstance(result, Unreadable):
                 failed = True
-                print(f"error: {result}", file=sys.stderr)
+                print(f"error: {visible(result)}", file=sys.stderr)
             else:
                 say(_line(result, command.json))
     if failed:

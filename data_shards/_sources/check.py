@@ -15,6 +15,7 @@ from data_shards._sources.folders import read_image_file
 from data_shards._sources.listing import Entry
 from data_shards.decode import probe
 from data_shards.errors import ShardError
+from data_shards.text import visible
 from data_shards.threads import thread_pool
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ def check_images(entries: Sequence[Entry], *, skip_bad: bool, workers: int | Non
             if isinstance(result, Facts):
                 good[entry.path] = result
             else:
-                bad.append(f"\n  {entry.path}: {result}")
+                bad.append(f"\n  {visible(entry.path)}: {result}")
     if bad:
         count, listed = f"{len(bad):,} of {len(entries):,} files", "".join(bad)
         if not good:

@@ -20,6 +20,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from data_shards.errors import ShardError
+from data_shards.text import visible_lines
 from engine.errors import NacreError
 from engine.runtime.deepspeed_config import read_deepspeed_config, start_deepspeed
 from engine.runtime.world import World
@@ -133,6 +134,6 @@ class LaunchedWorld(World):
         except dist.DistError:
             message = "lost contact with rank 0"
         if self.local_rank == 0:  # once in each node's log
-            print(f"\rerror: {message}", file=sys.stderr, flush=True)
+            print(f"\rerror: {visible_lines(message)}", file=sys.stderr, flush=True)
         time.sleep(5 * POLL_SECONDS)  # a launcher kills the other ranks as soon as one has gone
         os._exit(1)

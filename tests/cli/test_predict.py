@@ -103,6 +103,31 @@ def test_a_name_that_is_not_utf8_is_printed_as_it_is(train, photos, tmp_path, ca
     assert b"caf\xe9.png\t" in capsysbinary.readouterr().out
 
 
+def test_control_characters_in_names_stay_text(small_flags, tmp_path, capsys):
+    name, shown = "a\tb\nc\x1b[2J\u2028é", r"a\tb\nc\x1b[2J\u2028é"
+    folder, model = write_photos(tmp_path / "photos", [name], train=1, test=1), tmp_path / "model"
+    learner = small_learner(small_flags, method="simplecil")
+    learner.learn(folder)
+    learner.save(model)
+
+    evaluate.main([str(model), "--shards", str(folder)])
+    assert f"100.00%       1  {shown}\n" in capsys.readouterr().out
+    (line,) = predictions(capsys, model, folder / "test")
+    assert (line["path"], line["label"]) == (str(folder / "test" / name / "000.png"), name)
+
+    (folder / "test" / name / "empty.jpg").touch()
+    with pytest.raises(SystemExit):
+        predict.main([str(model), str(folder / "test")])
+    (line,), (error,) = (text.splitlines() for text in capsys.readouterr())
+    assert line.split("\t")[:-1] == [f"{folder}/test/{shown}/000.png", shown]
+    assert error.startswith(f"error: {folder}/test/{shown}/empty.jpg: ")
+
+    (folder / "train" / "no images\x1b[2J").mkdir()
+    packed = run_module("data_shards.pack", folder, tmp_path / "shards")
+    assert r"no images\x1b[2J holds no images" in packed.stderr
+    assert f"\n  {folder}/test/{shown}/empty.jpg: " in packed.stderr
+
+
 def test_a_closed_pipe_ends_quietly(train, photos):
     command = [sys.executable, "-m", "engine.predict", train(), photos]
     with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
