@@ -1,4 +1,4 @@
-"""`python -m bench.accuracy FOLDER`: every method on one part of CIFAR-100, on a CPU. About an hour on two cores.
+"""`python -m bench.accuracy FOLDER`: the published methods on a part of CIFAR-100. About an hour on two cores.
 
 The images come from NACRE_TEST_DATA. The shards and runs stay in FOLDER, so the same command goes on after a pause.
 """
@@ -18,7 +18,7 @@ from engine.methods.registry import METHODS
 CLASSES, TRAIN, TEST = 20, 250, 100
 BACKBONE = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 FLAGS = f"--backbone {BACKBONE} --image-size 112 --tasks 4 --preprocess pilot --as-published --device cpu"
-ROWS = [*METHODS, "pearl --pearl.momentum fixed --pearl.alpha 0"]
+ROWS = [*(name for name in METHODS if name != "nacre"), "pearl --pearl.momentum fixed --pearl.alpha 0"]
 
 
 def train(out: Path, flags: list[str]) -> dict[str, Any]:
