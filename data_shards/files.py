@@ -1,6 +1,5 @@
 """The user's cache, and the lock and the atomic write that everything else uses."""
 
-import fcntl
 import glob
 import hashlib
 import os
@@ -9,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
 from tempfile import TemporaryDirectory
+from typing import BinaryIO
 
 PARTIAL = ".nacre-partial"  # ends the name of a folder that holds something being written
 
@@ -54,10 +54,15 @@ def naming(path: Path) -> Iterator[None]:
 @contextmanager
 def locked(folder: Path, wait: bool = True) -> Iterator[None]:
     """Create `folder` and be its only writer; without `wait`, or raise BlockingIOError. It ends with the process."""
+    import portalocker  # readers need not wait for its import
+
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ".lock").open("a") as file:
-        with naming(folder):
-            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        try:
+            portalocker.lock(file, portalocker.LOCK_EX if wait else portalocker.LOCK_EX | portalocker.LOCK_NB)
+        except portalocker.LockException as error:
+            kind = BlockingIOError if isinstance(error, portalocker.AlreadyLocked) else OSError
+            raise kind(f"cannot lock {folder}: {error.strerror}") from error
         yield
 
 
@@ -76,6 +81,8 @@ def replacing(path: Path) -> Iterator[Path]:
     with naming(path), TemporaryDirectory(PARTIAL, prefix, path.parent) as scratch, locked(Path(scratch)):
         yield (partial := Path(scratch, "new"))
         _sync(partial)
+        if partial.is_dir() and path.is_dir():
+            path.rmdir()  # Windows renames nothing onto a folder
         partial.replace(path)
         _sync(path.parent)
 
@@ -85,8 +92,15 @@ def write_whole(path: Path, data: bytes) -> None:
         partial.write_bytes(data)
 
 
+def read_at(file: BinaryIO, offset: int, size: int) -> bytes:
+    file.seek(offset)
+    return file.read(size)
+
+
 def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    if os.name == "nt" and path.is_dir():  # Windows opens no folder, and flushes only what is open for writing
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

@@ -1,7 +1,6 @@
 """Random access to the encoded images of a packed set."""
 
 import io
-import os
 import zlib
 
 import numpy as np
@@ -9,6 +8,7 @@ from webdataset.tariterators import tar_file_iterator
 
 from data_shards._sources.folders import IMAGE_SUFFIXES
 from data_shards.errors import ShardError
+from data_shards.files import read_at
 from data_shards.index import REPAIR, ShardSet
 
 
@@ -32,11 +32,11 @@ def _read_records(shards: ShardSet, samples: np.ndarray) -> list[bytes]:
         path = shards.folder / shards.shards[number].name
         (rows,) = np.nonzero(samples["shard"] == number)
         try:
-            with path.open("rb", buffering=0) as file:
+            with path.open("rb") as file:
                 for row, (offset, size, crc) in zip(
                     rows, samples[["offset", "size", "crc32"]][rows].tolist(), strict=True
                 ):
-                    records[row] = os.pread(file.fileno(), size, offset)
+                    records[row] = read_at(file, offset, size)
                     if zlib.crc32(records[row]) != crc:
                         raise ShardError(f"{path} is damaged in the sample at byte {offset:,}; {REPAIR}")
         except OSError as error:

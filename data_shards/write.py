@@ -61,7 +61,7 @@ def _read(entry: Entry, known: Facts) -> bytes:
 
 def _seal(path: Path, table: np.ndarray) -> Shard:
     """Flush a finished tar to the disk, fill in its samples' CRCs, and describe it."""
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+    with path.open("r+b") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         os.fsync(file.fileno())
         table["crc32"] = [zlib.crc32(data[start : start + size]) for start, size in table[["offset", "size"]].tolist()]
         return Shard(path.name, len(data), len(table), hashlib.sha256(data).hexdigest())

@@ -1,7 +1,6 @@
 """Find and check the samples of one WebDataset tar that was written elsewhere."""
 
 import json
-import os
 import re
 import tarfile
 import zlib
@@ -14,6 +13,7 @@ from data_shards._sources.folders import IMAGE_SUFFIXES
 from data_shards._sources.listing import class_name, is_clutter
 from data_shards.decode import probe
 from data_shards.errors import ShardError
+from data_shards.files import read_at
 from data_shards.tars import members
 
 _LABEL_FIELDS = ("label", "cls", "class", "class_name", "category")
@@ -66,7 +66,7 @@ def scan(path: Path, label: str, names: Sequence[str]) -> tuple[list[Sample], li
                 name = _class_of(_label(tar, parts, label), names)
                 member, end = parts[images[0]]
                 _, height, width = probe(_content(tar, member))
-                records = os.pread(file.fileno(), end - member.offset, member.offset)
+                records = read_at(file, member.offset, end - member.offset)
                 good.append(Sample(key, name, member.offset, len(records), zlib.crc32(records), height, width))
             except ShardError as error:
                 bad.append(f"{path}, sample {key!r}: {error}")
@@ -81,7 +81,7 @@ def _group(path: Path) -> dict[str, Parts]:
             with tarfile.open(fileobj=file, mode="r:") as tar:
                 listed = list(members(tar))
         except tarfile.TarError as error:
-            if os.pread(file.fileno(), 8, 0).startswith(_COMPRESSED):
+            if read_at(file, 0, 8).startswith(_COMPRESSED):
                 raise ShardError(f"{path} is compressed; replace it with the plain tar that it holds") from None
             raise ShardError(f"{path} is cut or damaged ({error}); copy it again") from error
     for member, end in listed:

@@ -1,7 +1,6 @@
 """Keep a copy of a remote set in the user's cache."""
 
 import json
-import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,7 @@ from data_shards._foreign.indexing import INDEX_FOLDER, Choices
 from data_shards._foreign.layout import METADATA, PATTERNS, choose, list_tars, only_tars
 from data_shards._remote.remote import Remote
 from data_shards.errors import ShardError
-from data_shards.files import cache_folder, locked, sha256, write_whole
+from data_shards.files import cache_folder, locked, read_at, sha256, write_whole
 from data_shards.index import INDEX_FILE, TABLE_FILE, is_index, read_index, short_name
 from data_shards.tars import END
 from data_shards.threads import thread_pool
@@ -78,4 +77,4 @@ def _has_checksum(expected: str, path: Path) -> bool:
 def _has_end(path: Path) -> bool:
     """All that can be checked with no index. Indexing then reads every header and image."""
     with path.open("rb") as file:
-        return os.pread(file.fileno(), len(END), max(0, path.stat().st_size - len(END))) == END
+        return read_at(file, max(0, path.stat().st_size - len(END)), len(END)) == END

@@ -3,7 +3,6 @@
 import gc
 import math
 import os
-import signal
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,4 +67,4 @@ def say(line: str) -> None:
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
-        raise SystemExit(128 + signal.SIGPIPE) from None
+        raise SystemExit(141) from None  # as if by SIGPIPE

@@ -1,9 +1,9 @@
 """How much memory the caches may take."""
 
 import itertools
-import os
 from pathlib import Path
 
+import psutil
 import torch
 
 from engine.runtime.device import Runtime
@@ -17,8 +17,8 @@ def _share(hardware: Hardware, default: float) -> float:
 
 
 def host_memory(proc: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> int:
-    """The machine's memory, or less where a container or a scheduler has set a limit."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    """The machine's memory, or less where, on Linux, a container or a scheduler has set a limit."""
+    limits = [psutil.virtual_memory().total]
     for line in proc.read_text().splitlines() if proc.exists() else ():
         _, controllers, name = line.split(":", 2)
         group = Path(name.lstrip("/"))

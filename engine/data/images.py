@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from data_shards.index import ShardSet
+from data_shards.threads import cores
 from engine.data.budget import Budget
 from engine.data.decoded import decode_samples
 from engine.data.preprocess import Preprocess
@@ -26,8 +26,8 @@ LOOKAHEAD = 4  # batches being decoded or gathered while one is in use
 @functools.cache
 def _pool(background: bool) -> ThreadPoolExecutor:
     """Decoding ahead uses few threads, so that the training loop seldom waits for the GIL."""
-    cores = min(len(os.sched_getaffinity(0)), 32)
-    return ThreadPoolExecutor(max(1, cores // 4) if background else cores, "decode")
+    most = min(cores(), 32)
+    return ThreadPoolExecutor(max(1, most // 4) if background else most, "decode")
 
 
 def _jobs(sizes: np.ndarray) -> Iterator[slice]:
