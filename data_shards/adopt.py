@@ -1,5 +1,6 @@
 """Index WebDataset tars from elsewhere with choices of one's own: `python -m data_shards.adopt LOCATION`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated
 
@@ -19,9 +20,13 @@ class Command:
     choices: OmitArgPrefixes[Choices] = field(default_factory=Choices)
 
 
-def main(command: Command) -> None:
+def _run(command: Command) -> None:
     print(open_shards(command.location, command.choices))
 
 
+def main(args: Sequence[str] | None = None, prog: str = "python -m data_shards.adopt") -> None:
+    cli.run(Command, _run, prog=prog, args=args)
+
+
 if __name__ == "__main__":
-    cli.run(Command, main, prog="python -m data_shards.adopt")
+    cli.start(main)

@@ -1,6 +1,9 @@
 """Run a command so that a mistake ends in a message and a non-zero status, never a traceback."""
 
+import gc
 import logging
+import os
+import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -50,6 +53,14 @@ def run[Config](
     """
     with reporting(*errors):
         main(tyro.cli(config, prog=prog, args=args))
+
+
+def start(main: Callable[[], None]) -> None:
+    """For a command that has the process to itself."""
+    if "LOCAL_RANK" not in os.environ:  # a rank that waits for the others would never get to handle it
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
+    gc.set_threshold(1_000_000)  # searching PyTorch's objects for cycles, as it is imported, slows a short command
+    main()
 
 
 def _fail(message: str, status: int) -> NoReturn:

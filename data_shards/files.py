@@ -40,6 +40,13 @@ def why_not_new(folder: Path) -> str | None:
     return None
 
 
+def require_writable(path: Path) -> None:
+    """Raises now the OSError that making `path` would raise after all the work."""
+    parent = next(filter(Path.exists, path.resolve().parents))
+    with naming(path), TemporaryDirectory(PARTIAL, ".", parent):
+        pass
+
+
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
     """Puts `path` into an OSError that names no file, as after a failed write, or only a temporary one."""

@@ -6,13 +6,14 @@ import json
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from data_shards.errors import ShardError
 from data_shards.files import leaves_folder, write_whole
+from data_shards.text import counted
 
 FORMAT_VERSION = 1
 INDEX_FILE = "index.json"
@@ -55,6 +56,8 @@ class ShardSet:
     test: np.ndarray
     digest: str
     layout: str | None  # for tars from elsewhere, a digest of their list and class names when they were indexed
+    files: tuple[str, ...] = ()  # in place of shards, if nothing was packed: a sample's offset is a place in this list
+    fingerprints: dict[tuple[int, int], int] = field(default_factory=dict)  # those found so far, by shard and offset
 
     @property
     def name(self) -> str:
@@ -81,11 +84,11 @@ class ShardSet:
         return shards
 
     def __str__(self) -> str:
+        size = sum(shard.bytes for shard in self.shards)
         return (
-            f"{self.folder}: {_count(len(self.classes), 'class', 'classes')}, {len(self.train):,} train and "
-            f"{len(self.test):,} test images in {_count(len(self.shards), 'shard', 'shards')} "
-            f"({sum(shard.bytes for shard in self.shards) / 1e6:,.1f} MB)"
-        )
+            f"{self.folder}: {counted(len(self.classes), 'class', 'classes')}, {len(self.train):,} train and "
+            f"{len(self.test):,} test images"
+        ) + f" in {counted(len(self.shards), 'shard')} ({size / 1e6:,.1f} MB)" * bool(self.shards)
 
 
 def is_index(data: bytes) -> bool:
@@ -158,7 +161,3 @@ def _class_counts(table: np.ndarray, classes: int) -> dict[str, list[int]]:
         name: np.bincount(table["label"][table["split"] == split], minlength=classes).tolist()
         for split, name in enumerate(SPLITS)
     }
-
-
-def _count(number: int, one: str, many: str) -> str:
-    return f"{number:,} {one if number == 1 else many}"

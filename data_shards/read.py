@@ -1,4 +1,4 @@
-"""Random access to the encoded images of a packed set."""
+"""Random access to the encoded images of a set."""
 
 import io
 import zlib
@@ -6,6 +6,7 @@ import zlib
 import numpy as np
 from webdataset.tariterators import tar_file_iterator
 
+from data_shards._sources.check import read_checked
 from data_shards._sources.folders import IMAGE_SUFFIXES
 from data_shards.errors import ShardError
 from data_shards.files import read_at
@@ -16,6 +17,8 @@ def read_images(shards: ShardSet, samples: np.ndarray) -> list[bytes]:
     """The original bytes of the given rows of `shards.train` or `shards.test`, in that order. Thread-safe."""
     if not len(samples):
         return []
+    if shards.files:
+        return [read_checked(shards.files[place], crc) for place, crc in samples[["offset", "crc32"]].tolist()]
     # Each sample's byte range holds whole tar records, so any selection of them, joined, is a tar stream.
     stream = io.BytesIO(b"".join(_read_records(shards, samples)))
     members = tar_file_iterator(stream, skip_meta=None, select_files=lambda name: name.lower().endswith(IMAGE_SUFFIXES))

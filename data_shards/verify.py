@@ -1,5 +1,6 @@
 """Check every byte of a set: `python -m data_shards.verify LOCATION`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -40,11 +41,15 @@ class Command:
     """A folder or URL of shards."""
 
 
-def main(command: Command) -> None:
+def _run(command: Command) -> None:
     shards = open_shards(command.location)
     verify(shards)
     print(f"{shards}, all intact")
 
 
+def main(args: Sequence[str] | None = None, prog: str = "python -m data_shards.verify") -> None:
+    cli.run(Command, _run, prog=prog, args=args)
+
+
 if __name__ == "__main__":
-    cli.run(Command, main, prog="python -m data_shards.verify")
+    cli.start(main)

@@ -12,9 +12,8 @@ import numpy as np
 from tqdm import tqdm
 from webdataset import TarWriter
 
-from data_shards._sources.check import Facts
+from data_shards._sources.check import Facts, read_checked
 from data_shards._sources.listing import Entry
-from data_shards.errors import ShardError
 from data_shards.index import SAMPLE, SPLITS, Shard, write_index
 from data_shards.threads import thread_pool
 
@@ -41,7 +40,8 @@ def write_set(
                     while waiting and (offset := tar.tarstream.offset) < shard_bytes:
                         entry = waiting.popleft()
                         known, label = facts[entry.path], labels[str(entry.label)]
-                        tar.write({"__key__": f"{key:09}", known.extension: _read(entry, known), "cls": b"%d" % label})
+                        data = read_checked(entry.path, known.crc32)
+                        tar.write({"__key__": f"{key:09}", known.extension: data, "cls": b"%d" % label})
                         size = tar.tarstream.offset - offset
                         rows.append((offset, size, len(tables), 0, split, label, known.height, known.width))
                         key += 1
@@ -50,13 +50,6 @@ def write_set(
                 sealed.append(pool.submit(_seal, path, tables[-1]))
         shards = [job.result() for job in sealed]
     write_index(folder, classes, shards, np.concatenate(tables))
-
-
-def _read(entry: Entry, known: Facts) -> bytes:
-    data = Path(entry.path).read_bytes()
-    if zlib.crc32(data) != known.crc32:
-        raise ShardError(f"{entry.path} changed while it was being packed; pack again")
-    return data
 
 
 def _seal(path: Path, table: np.ndarray) -> Shard:

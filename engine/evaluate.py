@@ -9,7 +9,7 @@ from tyro.conf import FlagCreatePairsOff
 
 from data_shards import cli
 from data_shards.text import visible
-from engine.cli.use import InferenceFlags, collect_seldom, say
+from engine.cli.use import InferenceFlags, say
 from engine.errors import NacreError
 from engine.model.sources import as_shards
 from engine.store.results import percent, some_of
@@ -54,10 +54,9 @@ def evaluate(command: Command) -> None:
     say(json.dumps(evaluation) if command.json else "\n".join(_lines(evaluation)))
 
 
-def main(args: Sequence[str] | None = None) -> None:
-    cli.run(Command, evaluate, prog="python -m engine.evaluate", errors=(NacreError,), args=args)
+def main(args: Sequence[str] | None = None, prog: str = "python -m engine.evaluate") -> None:
+    cli.run(Command, evaluate, prog=prog, errors=(NacreError,), args=args)
 
 
 if __name__ == "__main__":
-    collect_seldom()
-    main()
+    cli.start(main)

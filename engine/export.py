@@ -10,7 +10,7 @@ from tyro.conf import Positional, arg
 
 from data_shards import cli
 from data_shards.files import write_whole
-from engine.cli.use import ModelFlags, collect_seldom, say
+from engine.cli.use import ModelFlags, say
 from engine.errors import NacreError
 
 
@@ -33,13 +33,14 @@ def export(command: Command) -> None:
 
     data, side = to_onnx(model), model.preprocess.size
     write_whole(out, data)
-    say(f"{out}: images [batch, 3, {side}, {side}] to scores [batch, {len(model.classes)}], {len(data) / 1e6:,.1f} MB")
+    outputs = f"scores [batch, {len(model.classes)}]"
+    outputs += ", probabilities, known_score and known" * model.calibration.ready
+    say(f"{out}: images [batch, 3, {side}, {side}] to {outputs}, {len(data) / 1e6:,.1f} MB")
 
 
-def main(args: Sequence[str] | None = None) -> None:
-    cli.run(Command, export, prog="python -m engine.export", errors=(NacreError,), args=args)
+def main(args: Sequence[str] | None = None, prog: str = "python -m engine.export") -> None:
+    cli.run(Command, export, prog=prog, errors=(NacreError,), args=args)
 
 
 if __name__ == "__main__":
-    collect_seldom()
-    main()
+    cli.start(main)

@@ -36,9 +36,9 @@ def report(command: Command) -> None:
     print(f"the report is in {out}")
 
 
-def main(args: Sequence[str] | None = None) -> None:
-    cli.run(Command, report, prog="python -m engine.report", errors=(NacreError,), args=args)
+def main(args: Sequence[str] | None = None, prog: str = "python -m engine.report") -> None:
+    cli.run(Command, report, prog=prog, errors=(NacreError,), args=args)
 
 
 if __name__ == "__main__":
-    main()
+    cli.start(main)

@@ -3,14 +3,15 @@
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from data_shards import cli
-from data_shards.locate import open_shards
+from data_shards._sources.listing import HOLDOUT
 from engine.cli import demo
-from engine.cli.flags import TrainCommand, Typed, first_look, parse
-from engine.cli.use import collect_seldom
+from engine.cli.flags import PROG, TrainCommand, Typed, first_look, parse
 from engine.errors import NacreError
+from engine.model.sources import as_shards
 from engine.run.recipes import RECIPES
 from engine.store.metrics import mean
 from engine.store.results import percent
@@ -39,7 +40,7 @@ def join_world(command: TrainCommand) -> "World":
     return LaunchedWorld(gpu=command.hardware.device != "cpu" and torch.cuda.is_available())
 
 
-def train(typed: Typed, world: "World") -> None:
+def train(typed: Typed, world: "World", opened: ExitStack) -> None:
     from engine.cli.planning import overridden, plan_runs
     from engine.run.sweep import sweep
 
@@ -48,8 +49,11 @@ def train(typed: Typed, world: "World") -> None:
         if speaks:
             demo.pack_digits()
         world.collect(None)
-    shards, recipe = open_shards(command.shards or str(demo.SHARDS)), RECIPES.get(command.recipe or "")
-    plans = plan_runs(typed, shards, world.local_size)
+    shards, *tests = (
+        opened.enter_context(as_shards(location, speaks, holdout=HOLDOUT))
+        for location in (command.shards or demo.SHARDS, *command.test_shards)
+    )
+    plans, recipe = plan_runs(typed, shards, world.local_size, tests), RECIPES.get(command.recipe or "")
     batch_size = next((plan.settings.batch_size for plan in plans if plan.settings.batch_size), None)
     world.configure(command.deepspeed_config, batch_size, command.hardware.accumulate)
     if recipe and len(shards.classes) != recipe.classes and speaks:
@@ -66,19 +70,18 @@ def train(typed: Typed, world: "World") -> None:
             )
 
 
-def main(args: Sequence[str] | None = None) -> None:
+def main(args: Sequence[str] | None = None, prog: str = PROG) -> None:
     # The deepspeed launcher adds this flag; the environment says the same.
     args = [arg for arg in (sys.argv[1:] if args is None else args) if not arg.startswith("--local_rank=")]
     with cli.reporting(NacreError):
-        if first_look(args).list_recipes:
+        if first_look(args, prog).list_recipes:
             list_recipes()
             return
-        typed = parse(args)
+        typed = parse(args, prog)
         world = join_world(typed.command)
-        with world.guard():
-            train(typed, world)
+        with world.guard(), ExitStack() as opened:
+            train(typed, world, opened)
 
 
 if __name__ == "__main__":
-    collect_seldom()
-    main()
+    cli.start(main)

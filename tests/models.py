@@ -24,7 +24,7 @@ def small_learner(small_flags, planned_tasks=2, **settings):
     sizes = {
         name: value for name, value in {"ridge_width": 200, "epochs": 2, "batch_size": 6}.items() if flag(name) in kept
     }
-    settings = Settings(backbone="test_vit", image_size=32, **sizes, **settings)
+    settings = Settings(backbone="test_vit", image_size=32, **sizes | settings)
     return Learner.create(settings, hardware=CPU, weights=weights_of(small_flags), planned_tasks=planned_tasks)
 
 
@@ -37,6 +37,12 @@ def predictions(capsys, run, *args):
 def score_table(lines, classes):
     """[images, classes], from the lines of `predict --json` with every class in `top`."""
     return torch.tensor([[{s["label"]: s["score"] for s in line["top"]}[name] for name in classes] for line in lines])
+
+
+def scores_of(learner, photos, classes):
+    """[test images, classes]"""
+    found = [{score.label: score.score for score in each.top} for each in learner.predict(photos / "test", top=99)]
+    return torch.tensor([[scores[name] for name in classes] for scores in found])
 
 
 def torchvision_batch(paths, preprocess):

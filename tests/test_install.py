@@ -50,6 +50,7 @@ def test_it_packs_and_trains(checkout, photos, small_flags, tmp_path, source):
         "engine",
         "data_shards",
         "nacre_kernels",
+        "bin",
     }
     assert not (site / "data_shards" / "omni").exists()
 
@@ -73,6 +74,14 @@ def test_it_packs_and_trains(checkout, photos, small_flags, tmp_path, source):
     )
     assert_learnt(read_results(work / "run"))
     check_output(python, "-E", "-m", "engine.report", "run", cwd=work)  # whose templates are not Python
+    if source == "wheel":
+        nacre, small = (python, "-E", site / "bin" / "nacre"), small_flags[: small_flags.index("--ridge-width")]
+        check_output(*nacre, "learn", photos / "test", "--out", "birds", *small, cwd=work)
+        check_output(*nacre, "learn", photos / "train", "--from", "birds", "--out", "birds2", cwd=work)
+        assert '"bee"' in check_output(*nacre, "predict", "birds2", photos / "test" / "bee", "--csv", cwd=work)
+        assert "12  wasp" in check_output(
+            *nacre, "classes", "birds2", "--rename", "bee", "wasp", "--out", "b", cwd=work
+        )
     where = check_output(
         python, "-E", "-c", "import engine, data_shards; print(engine.__file__, data_shards.__file__)", cwd=work
     )

@@ -47,11 +47,19 @@ def check_images(entries: Sequence[Entry], *, skip_bad: bool, workers: int | Non
     if bad:
         count, listed = f"{len(bad):,} of {len(entries):,} files", "".join(bad)
         if not good:
-            raise ShardError(f"no file can be packed:{listed}")
+            raise ShardError(f"no file can be used:{listed}")
         if not skip_bad:
-            raise ShardError(f"{count} cannot be packed; fix them, or leave them out with --skip-bad:{listed}")
+            raise ShardError(f"{count} cannot be used; fix them, or leave them out with --skip-bad:{listed}")
         log.warning("skipped %s:%s", count, listed)
     return good
+
+
+def read_checked(path: str, crc32: int) -> bytes:
+    """The file as it was when it was checked."""
+    data = Path(path).read_bytes()
+    if zlib.crc32(data) != crc32:
+        raise ShardError(f"{visible(path)} changed while it was being read; start again")
+    return data
 
 
 def _check_all(entries: Sequence[Entry], pool: Executor) -> Iterator[Facts | str]:

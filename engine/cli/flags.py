@@ -21,7 +21,7 @@ class TrainCommand:
     """Learn classes task by task on a frozen ViT. With no --shards, runs a demo on handwritten digits."""
 
     shards: str | None = None
-    """A folder or URL with WebDataset shards, such as `python -m data_shards.pack` writes."""
+    """A folder or URL with WebDataset shards, or anything that `nacre pack` takes, such as a folder of photos."""
     recipe: str | None = None
     """Start from the settings of a published result. Other flags still override them."""
     list_recipes: tyro.conf.FlagCreatePairsOff[bool] = False
@@ -91,17 +91,17 @@ class Typed:
     settings: dict[str, Any]  # the values of those that are settings or a method's options
 
 
-def first_look(args: Sequence[str]) -> TrainCommand:
+def first_look(args: Sequence[str], prog: str = PROG) -> TrainCommand:
     """All but the methods' options, which cannot be known without importing PyTorch."""
     args = [arg for arg in args if arg not in ("-h", "--help")]
-    return tyro.cli(TrainCommand, prog=PROG, args=args, return_unknown_args=True)[0]
+    return tyro.cli(TrainCommand, prog=prog, args=args, return_unknown_args=True)[0]
 
 
-def parse(args: Sequence[str]) -> Typed:
+def parse(args: Sequence[str], prog: str = PROG) -> Typed:
     """Every built-in method's options are flags, so that one that does not apply can be refused as such."""
     from engine.methods.registry import METHODS, method_type
 
-    command = first_look(args)
+    command = first_look(args, prog)
     groups: dict[str, type] = {}
     for method in (*METHODS, *(command.methods or [command.settings.method])):
         for group, kind in method_type(method).options.items():
@@ -112,7 +112,7 @@ def parse(args: Sequence[str]) -> Typed:
     fields = [(group, kind, dataclasses.field(default_factory=kind)) for group, kind in groups.items()]
     everything = dataclasses.make_dataclass("Flags", fields, bases=(TrainCommand,), frozen=True)
     parsed: Any = tyro.cli(
-        everything, prog=PROG, args=args, description=f"{TrainCommand.__doc__}\n\nMethods: {', '.join(METHODS)}."
+        everything, prog=prog, args=args, description=f"{TrainCommand.__doc__}\n\nMethods: {', '.join(METHODS)}."
     )
     values = vars(parsed.settings) | flatten({group: vars(getattr(parsed, group)) for group in groups})
     names = frozenset(name for arg in args if arg.startswith("--") for name in _names(arg))

@@ -1,11 +1,12 @@
 """From a command line to its runs' plans. What the flags leave open comes from --from, a recipe or the demo."""
 
 import itertools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from data_shards.index import ShardSet, short_name
-from data_shards.locate import open_shards, without_credentials
+from data_shards.locate import without_credentials
 from engine.cli import demo
 from engine.cli.flags import TrainCommand, Typed
 from engine.data import tasks
@@ -29,7 +30,7 @@ from engine.store.saved import SavedModel
 ADJUSTABLE = (*TRAINING, "retention", "loss", "seed")
 
 
-def plan_runs(typed: Typed, shards: ShardSet, local_ranks: int) -> list[Plan]:
+def plan_runs(typed: Typed, shards: ShardSet, local_ranks: int, tests: Sequence[ShardSet] = ()) -> list[Plan]:
     """One for each method, class order and seed. They share the decoded images, as far as those fit."""
     command = typed.command
     if command.methods and "method" in typed.names:
@@ -40,7 +41,7 @@ def plan_runs(typed: Typed, shards: ShardSet, local_ranks: int) -> list[Plan]:
     runs = list(dict.fromkeys(itertools.product(methods, orders, seeds)))
     if len(runs) > 1:
         shards = RememberingSet.of(shards, host_share(command.hardware) / local_ranks)
-    sources, plans = _sources(command, shards, parent), []
+    sources, plans = _sources(command, [shards, *tests], parent), []
     for method, order, seed in runs:
         given: dict[str, Any] = (
             typed.settings | ({"method": method} if method else {}) | ({} if seed is None else {"seed": seed})
@@ -64,8 +65,7 @@ def overridden(recipe: Recipe, plan: Plan, typed: Typed) -> list[str]:
     return [flag(name) for name in changed + replacing]
 
 
-def _sources(command: TrainCommand, shards: ShardSet, parent: SavedModel | None) -> list[ShardSet]:
-    sources = [shards, *map(open_shards, command.test_shards)]
+def _sources(command: TrainCommand, sources: list[ShardSet], parent: SavedModel | None) -> list[ShardSet]:
     if not command.validation:
         return sources
     if parent and command.test_shards and parent.record.environment["config"].get("validation") != command.validation:
@@ -96,7 +96,7 @@ def _plan(
         base = (base if command.shards else Settings(**migrate.DEMO_DEFAULTS)).changed(migrate.DEFAULTS)
     inherited = parent.record.tasks if parent else []
     added = _tasks(command, sources[0].classes, order, version)
-    refuse_known((name for task in added for name in task), inherited)
+    refuse_known((name for task in added for name in task), inherited, "add only new classes, or use `nacre learn`")
     for source in sources[1:]:
         if tested_classes(source).isdisjoint(name for task in inherited + added for name in task):
             raise NacreError(f"--test-shards {source.folder} has no test image of any of the model's classes")

@@ -1,6 +1,5 @@
 """What the commands that use a finished model share: its flags, loading it (and only then PyTorch), and printing."""
 
-import gc
 import math
 import os
 import sys
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, kw_only=True)
 class ModelFlags:
     run: Annotated[Positional[Path], arg(metavar="RUN")]
-    """The folder of a run, or of a model saved from Python."""
+    """The folder of a model or a run."""
     weights: Path | None = None
     """A local copy of the backbone's weights, instead of timm's download."""
     method: str | None = None
@@ -53,11 +52,6 @@ class InferenceFlags(ModelFlags):
         return Hardware(
             self.device, self.precision, compile=False, eval_batch_size=self.eval_batch_size, kernels=self.kernels
         )
-
-
-def collect_seldom() -> None:
-    """Searching PyTorch's objects for cycles, while it is imported, is a good part of one prediction."""
-    gc.set_threshold(1_000_000)
 
 
 def say(line: str) -> None:

@@ -30,6 +30,12 @@ def _pool(background: bool) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(max(1, most // 4) if background else most, "decode")
 
 
+def in_background[**Arguments, Result](
+    work: Callable[Arguments, Result], *args: Arguments.args, **options: Arguments.kwargs
+) -> Future[Result]:
+    return _pool(background=True).submit(work, *args, **options)
+
+
 def _jobs(sizes: np.ndarray) -> Iterator[slice]:
     bounds = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // JOB_BYTES, prepend=-1, append=-1))
     return itertools.starmap(slice, itertools.pairwise(bounds.tolist()))

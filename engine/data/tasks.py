@@ -69,10 +69,12 @@ class Task:
     images: Images
     labels: np.ndarray
     budget: Budget  # what the images have left of the task's share
+    taught: np.ndarray  # the rows that steps are taken on
 
     @staticmethod
     def start(shards: ShardSet, classes: Sequence[str], runtime: Runtime) -> "Task":
         """Begins to decode the task's training images in the background."""
         samples, labels = select(shards, shards.train, classes)
         budget = Budget(runtime)
-        return Task(list(classes), Images(shards, samples, runtime, budget, shared=True), labels, budget)
+        images = Images(shards, samples, runtime, budget, shared=True)
+        return Task(list(classes), images, labels, budget, np.arange(len(labels)))

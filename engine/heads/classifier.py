@@ -20,6 +20,9 @@ class Classifier(nn.Module):
     def refresh(self) -> None:
         """Rebuilds what scoring derives from the saved tensors. `learn` ends with it, and so does loading."""
 
+    def simplify(self) -> None:
+        """Does ahead whatever lets `forward` get by with products, as ONNX needs."""
+
     def forward(self, features: Tensor) -> Tensor:
         """[batch, classes so far]"""
         raise NotImplementedError

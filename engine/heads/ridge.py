@@ -35,6 +35,7 @@ class Ridge(Classifier):
     penalty: Tensor  # λ
     rows: Tensor  # Wᵀ [classes, columns]
     counts: Tensor  # each class's images, if `balanced`
+    unit: Tensor  # the size of a class whose images count for 1: the first that was learnt
     units: Tensor  # the rows, normalised
     gains: Tensor  # what each class's cosine is multiplied by
 
@@ -47,6 +48,7 @@ class Ridge(Classifier):
         self.register_buffer("penalty", torch.zeros((), dtype=torch.float64))
         self.register_buffer("rows", torch.empty(0, columns))
         self.register_buffer("counts", torch.empty(0, dtype=torch.float64), persistent=balanced)
+        self.register_buffer("unit", torch.zeros((), dtype=torch.float64), persistent=balanced)
         self.register_buffer("units", torch.empty(0, columns), persistent=False)
         self.register_buffer("gains", torch.ones(()), persistent=False)
 
@@ -56,7 +58,8 @@ class Ridge(Classifier):
     def learn(self, batches: Iterable[tuple[Tensor, Tensor]], counts: Tensor) -> None:
         gram, classes, count = Gram(self.gram, self.columns), len(counts), int(counts.sum())
         self.gram, self.counts = gram.flat, torch.cat([self.counts, counts])
-        roots = (self.counts[0] / counts) ** (WEIGHTING / 2 if self.balanced else 0)  # of each class's weight
+        self.unit = self.unit.where(self.unit > 0, self.counts[0])
+        roots = (self.unit / counts) ** (WEIGHTING / 2 if self.balanced else 0)  # of each class's weight
         search = _Search(count, self.columns) if classes > 1 and count >= 5 else None
         targets = self.targets.new_zeros(classes, self.columns)
         for features, labels in _regroup(batches):

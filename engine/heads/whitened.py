@@ -9,6 +9,7 @@ from torch import Tensor
 from engine.heads.classifier import Classifier
 from engine.heads.cosine import cosine_to_units
 from engine.heads.prototypes import add_by_class
+from engine.heads.symmetric import pack_symmetric, unpack_symmetric
 
 SHRINKAGE = 0.3  # of the scatter, towards a multiple of the identity
 STIFFNESS = 1.0  # the penalty of the drift's map, in mean diagonals of XᵀX
@@ -23,11 +24,10 @@ class WhitenedPrototypes(Classifier):
     means: Tensor  # [classes, width]
     counts: Tensor  # each class's images
     drifts: Tensor  # how far the features have moved since each class was learnt
-    # [width + 1, width]. Below the diagonal, S = Σ (x - its class's mean)ᵀ(x - its class's mean), which is symmetric.
-    # From the diagonal up, the triangular whitening, which takes seconds to derive from S.
-    triangles: Tensor
+    lower: Tensor  # S = Σ (x - its class's mean)ᵀ(x - its class's mean), as `pack_symmetric` keeps it
     centre: Tensor
-    whitening: Tensor
+    factor: Tensor  # Cholesky's upper one of the shrunk S
+    inverse: Tensor | None  # of the factor. It takes a CPU longer to find than one prediction takes
     units: Tensor
 
     def __init__(
@@ -39,15 +39,15 @@ class WhitenedPrototypes(Classifier):
         self.shrinkage, self.stiffness, self.doubt, self.allowance = shrinkage, stiffness, doubt, allowance
         self.register_buffer("means", torch.empty(0, width))
         self.register_buffer("counts", torch.empty(0, dtype=torch.long))
-        self.register_buffer("triangles", torch.zeros(width + 1, width))
+        self.register_buffer("lower", torch.zeros(width * (width + 1) // 2))
         self.register_buffer("drifts", torch.empty(0))
-        for name in ("centre", "whitening", "units"):
+        for name in ("centre", "factor", "units"):
             self.register_buffer(name, torch.empty(0), persistent=False)
+        self.register_buffer("inverse", None, persistent=False)
 
     def scatter(self) -> Tensor:
         """S, in fp64."""
-        lower = self.triangles[1:].tril()
-        return (lower + lower.tril(-1).T).double()
+        return unpack_symmetric(self.lower).double()
 
     def learn(self, batches: Iterable[tuple[Tensor, Tensor]], counts: Tensor) -> None:
         scatter = self.scatter()
@@ -66,7 +66,7 @@ class WhitenedPrototypes(Classifier):
 
         What M fails to explain is added to S, so that the directions in which it cannot be trusted count for less.
         """
-        gram, moved = torch.zeros(2, *self.whitening.shape, dtype=torch.float64, device=before.device)
+        gram, moved = torch.zeros(2, *self.factor.shape, dtype=torch.float64, device=before.device)
         chunks = list(zip(before.split(CHUNK), after.split(CHUNK), strict=True))
         for old, new in chunks:
             x = old.double()
@@ -87,28 +87,36 @@ class WhitenedPrototypes(Classifier):
         """The variance of the features' moves over the features' mean square, both whitened."""
 
         def square(parts: Iterable[Tensor]) -> Tensor:
-            return torch.stack([(part @ self.whitening).square().sum() for part in parts]).sum()
+            return torch.stack([self._whitened(part).square().sum() for part in parts]).sum()
 
         mean = torch.stack([(new - old).sum(0) for old, new in chunks]).sum(0) / sum(len(new) for _, new in chunks)
         whole = square(new - self.centre for _, new in chunks)
         return square(new - old - mean for old, new in chunks) / whole.clamp(min=1e-30)
 
     def _whiten_by(self, scatter: Tensor) -> None:
-        shrunk = (1 - self.shrinkage) * scatter
-        # With one image a class there is no scatter but rounding, and the floor leaves the plain cosine.
-        floor = 1e-8 * self.means.double().square().mean() + 1e-30
-        shrunk.diagonal().add_(self.shrinkage * scatter.diagonal().mean() + floor)
-        factor = torch.linalg.cholesky(shrunk / shrunk.diagonal().mean(), upper=True)
-        identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)
-        whitening = torch.linalg.solve_triangular(factor, identity, upper=True).float()
-        self.triangles = F.pad(scatter.float().tril(), (0, 0, 1, 0)) + F.pad(whitening.triu(), (0, 0, 0, 1))
+        self.lower = pack_symmetric(scatter.float())
         self.refresh()
 
     def refresh(self) -> None:
-        self.whitening = self.triangles[:-1].triu()
+        shrunk = self.scatter()
+        # With one image a class there is no scatter but rounding, and the floor leaves the plain cosine.
+        added = self.shrinkage * shrunk.diagonal().mean() + 1e-8 * self.means.double().square().mean() + 1e-30
+        shrunk.mul_(1 - self.shrinkage).diagonal().add_(added)
+        self.factor = torch.linalg.cholesky(shrunk.div_(shrunk.diagonal().mean()), upper=True).float()
+        self.inverse = None
+        if self.factor.is_cuda:
+            self.simplify()
         self.centre = self.means.mean(0) * (len(self.means) > 1)
-        self.units = F.normalize((self.means - self.centre) @ self.whitening, dim=1)
+        self.units = F.normalize(self._whitened(self.means - self.centre), dim=1)
         self.units *= 1 + self.allowance * self.drifts.clamp(max=FURTHEST)[:, None]
 
+    def simplify(self) -> None:
+        self.inverse = self._whitened(torch.eye(len(self.factor), device=self.factor.device))
+
+    def _whitened(self, rows: Tensor) -> Tensor:
+        if self.inverse is None:
+            return torch.linalg.solve_triangular(self.factor, rows, upper=True, left=False)
+        return rows @ self.inverse
+
     def forward(self, features: Tensor) -> Tensor:
-        return cosine_to_units((features - self.centre) @ self.whitening, self.units)
+        return cosine_to_units(self._whitened(features - self.centre), self.units)

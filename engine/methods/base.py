@@ -55,6 +55,9 @@ class Method(nn.Module):
     adds_branches: ClassVar[bool] = False  # if later tasks do, the decoded test images are kept for them
     drifts: ClassVar[bool] = False  # if later tasks change the feature, a classifier that `follows` is told how
     fewest_images: ClassVar[int] = 0  # a smaller task takes no steps
+    # Whether it takes more images of known classes. Its classifier is then one that `regrouped` can merge classes in,
+    # and if it trains, it `surveys`.
+    revisits: ClassVar[bool] = False
     surveys: ClassVar[bool] = False  # whether it has `survey`, which takes a pass over the task's images
 
     classifier: Classifier

@@ -61,7 +61,7 @@ class NacreSettings:
 
 class Nacre(Method):
     options: ClassVar = {"nacre": NacreSettings}
-    drifts = surveys = True
+    drifts = surveys = revisits = True
     fewest_images = 16
 
     images: Tensor  # of all finished tasks

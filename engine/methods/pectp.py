@@ -78,7 +78,7 @@ class Pectp(Method):
         self.old_prompts = self.prompts.detach().clone()
         if self.task > 0:
             self.earlier_rows = torch.cat([self.earlier_rows, previous])
-            if self.own.head_init == "copy":
+            if self.own.head_init == "copy" and len(previous):
                 self.head.rows = nn.Parameter(previous[torch.arange(classes) % len(previous)])
 
     def schedule(self) -> Schedule | None:

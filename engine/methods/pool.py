@@ -105,7 +105,7 @@ class PoolMethod(Method):
 
     def begin_task(self, classes: int) -> None:
         super().begin_task(classes)
-        self.head = nn.Linear(self.vit.width, classes)
+        self.head = nn.Linear(self.vit.width, classes or 1)  # a stored task may have lost all its classes
 
     def has_deep_trunk(self) -> bool:
         return True

@@ -7,6 +7,8 @@ from engine.settings import Settings
 
 
 class SimpleCil(Method):
+    revisits = True
+
     def __init__(self, vit: FrozenViT, settings: Settings) -> None:
         super().__init__(vit, settings)
         self.classifier = Prototypes(vit.width)

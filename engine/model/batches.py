@@ -18,17 +18,18 @@ def batches(
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """This rank's (rows, table) for each part of each step. All that is random depends on `seed` and the epoch."""
     runtime, samples = task.images.runtime, task.images.samples
-    parts, batch = runtime.hardware.accumulate, min(schedule.batch_size, len(samples))
+    parts, count = runtime.hardware.accumulate, len(task.taught)
+    batch = min(schedule.batch_size, count)
     # A compiled step keeps the scheduled size even on a smaller task, and so is not compiled again.
     size = math.ceil((schedule.batch_size if runtime.compiled else batch) / (runtime.world.size * parts))
-    first_epoch, skipped = divmod(first_step, math.ceil(len(samples) / batch))
+    first_epoch, skipped = divmod(first_step, math.ceil(count / batch))
     for epoch in range(first_epoch, schedule.epochs):
         random = np.random.default_rng([*seed, epoch])
-        order = random.permutation(len(samples))
+        order = task.taught[random.permutation(count)]
         sides = samples["height"], samples["width"]
         crops = preprocess.random_crops(*sides, random, schedule.flip, schedule.smallest_crop)
         keys = random.integers(2**32, size=len(samples))
-        for start in range(skipped * batch if epoch == first_epoch else 0, len(samples), batch):
+        for start in range(skipped * batch if epoch == first_epoch else 0, count, batch):
             chosen = order[start : start + batch]
             for part in range(parts):
                 real = runtime.world.share(chosen, size, part, parts)
@@ -52,7 +53,7 @@ def trunks(
             yield trunk(*part)
         return
     once, copies = dataclasses.replace(schedule, epochs=views), 1 if runtime.gpu else runtime.world.local_size
-    start = first_step % (views * math.ceil(len(task.labels) / schedule.batch_size))
+    start = first_step % (views * math.ceil(len(task.taught) / schedule.batch_size))
     kept: dict[int, list[Tensor]] = {}
     while True:
         parts = dict(enumerate(batches(task, once, preprocess, seed, start), start * runtime.hardware.accumulate))

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from data_shards.index import ShardSet
 from engine.data.budget import Budget
@@ -22,18 +23,27 @@ def require_finite(total: Tensor | float) -> None:
         raise NacreError("the backbone's features are not finite; try --precision bf16 or fp32")
 
 
-def training_features(method: Method, task: Task, preprocess: Preprocess) -> Iterator[tuple[Tensor, Tensor]]:
+def training_features(
+    method: Method, task: Task, preprocess: Preprocess, progress: bool = False
+) -> Iterator[tuple[Tensor, Tensor]]:
     """Each of the task's images once, in order. The ranks share the work, and every rank gets all the features."""
     runtime, world, count = method.vit.runtime, method.vit.runtime.world, len(task.labels)
     chunks = np.split(np.arange(count), range(0, count, runtime.eval_batch_size * world.size)[1:])
     sizes = [runtime.eval_batch_size if runtime.compiled else math.ceil(len(chunk) / world.size) for chunk in chunks]
     mine = (padded(world.share(chunk, size), size) for chunk, size in zip(chunks, sizes, strict=True))
     labels, total = runtime.upload(torch.from_numpy(task.labels)), torch.zeros(())
-    for chunk, images in zip(chunks, task.images.centred(mine, preprocess), strict=True):
-        features = world.gather(method.features(images))[: len(chunk)]
-        total = total + features.sum()
-        yield features, labels[chunk[0] : chunk[-1] + 1]
+    with tqdm(total=count, desc="learning", unit="image", leave=False, disable=None if progress else True) as bar:
+        for chunk, images in zip(chunks, task.images.centred(mine, preprocess), strict=True):
+            features = world.gather(method.features(images))[: len(chunk)]
+            total = total + features.sum()
+            yield features, labels[chunk[0] : chunk[-1] + 1]
+            bar.update(len(chunk))
     require_finite(total)
+
+
+def joined(batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    features, labels = map(torch.cat, zip(*batches, strict=True))
+    return features, labels
 
 
 def tested_classes(shards: ShardSet) -> set[str]:

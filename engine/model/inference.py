@@ -35,12 +35,15 @@ GPU_BATCH, CPU_BATCH = 64, 8
 class Score(NamedTuple):
     label: str
     score: float
+    probability: float | None = None  # None here and below if the model has no calibration
 
 
 @dataclass(frozen=True)
 class Prediction:
     path: Path | None  # None for a PIL image or a tensor
     top: list[Score]  # best first
+    known_score: float | None = None
+    known: bool | None = None  # whether the image seems to be of one of the model's classes
 
     @property
     def label(self) -> str:
@@ -67,7 +70,7 @@ class _Batch(NamedTuple):
 
 def classify(model: Model, inputs: Input | Iterable[Input], top: int) -> Generator[Prediction | Unreadable, None, None]:
     """One result per image, in order. Only a few batches of pixels are held at a time."""
-    runtime, classes = model.runtime, model.classes
+    runtime = model.runtime
     size = runtime.hardware.eval_batch_size or (GPU_BATCH if runtime.gpu else CPU_BATCH)
     items = _items(inputs)
     with thread_pool() as pool:
@@ -78,16 +81,16 @@ def classify(model: Model, inputs: Input | Iterable[Input], top: int) -> Generat
         while queue:
             queue.extend(itertools.islice(started, 1))
             batch = queue.popleft().result()
-            ranked = iter(_rank(model, batch, size, min(top, len(classes))) if len(batch.shapes) else ())
+            ranked = iter(_rank(model, batch, size, top) if len(batch.shapes) else ())
             for outcome in batch.outcomes:
                 if isinstance(outcome, Unreadable):
                     yield outcome
                 else:
-                    yield Prediction(outcome, [Score(classes[label], score) for label, score in next(ranked)])
+                    yield Prediction(outcome, *next(ranked))
 
 
 @torch.no_grad()
-def _rank(model: Model, batch: _Batch, size: int, top: int) -> list[Iterable[tuple[int, float]]]:
+def _rank(model: Model, batch: _Batch, size: int, top: int) -> list[tuple[list[Score], float | None, bool | None]]:
     runtime, count = model.runtime, len(batch.shapes)
     table = model.preprocess.centre_crops(*batch.shapes.T)
     sizes = 3 * batch.shapes.prod(1)
@@ -103,7 +106,15 @@ def _rank(model: Model, batch: _Batch, size: int, top: int) -> list[Iterable[tup
         scores = model.method(model.preprocess(pixels, table, False, runtime))[:count].cpu()
     scores, labels = scores.sort(descending=True, stable=True)  # a tie goes to the first class, as in evaluation
     require_finite(scores[:, 0].sum())
-    return [zip(*row, strict=True) for row in zip(labels[:, :top].tolist(), scores[:, :top].tolist(), strict=True)]
+    classes, top = model.classes, min(top, scores.shape[1])
+    probabilities, known_scores, known = [[None] * top] * count, [None] * count, [None] * count
+    if model.calibration.ready:
+        verdict = model.calibration(scores)
+        probabilities = verdict.probabilities[:, :top].tolist()
+        known_scores, known = verdict.known_score.tolist(), verdict.known.tolist()
+    names = [[classes[label] for label in row] for row in labels[:, :top].tolist()]
+    tops = [list(map(Score, *row)) for row in zip(names, scores[:, :top].tolist(), probabilities, strict=True)]
+    return list(zip(tops, known_scores, known, strict=True))
 
 
 def _items(inputs: Input | Iterable[Input]) -> Iterator[_Item]:

@@ -12,7 +12,8 @@ from data_shards.files import replacing, why_not_new
 from data_shards.index import ShardSet
 from data_shards.locate import without_credentials
 from engine.backbone.load import load_pretrained
-from engine.data.tasks import Task, class_order
+from engine.data.fingerprints import unseen
+from engine.data.tasks import Task, class_order, select
 from engine.errors import NacreError
 from engine.methods.registry import method_type, refuse_unread, resolve, trusted, used
 from engine.model.features import TestSet, tested_classes
@@ -44,7 +45,7 @@ class Learner:
         with runtime.selected():
             self.model = Model(settings, pretrained, runtime)
             if saved:
-                self.model.restore(saved.record.tasks, saved.tensors())
+                self.model.restore(saved.record.tasks, saved.record.counts, saved.tensors())
         # Weights that did not come from the hub are saved with the model.
         self.own_backbone = pretrained if file or (saved and saved.record.backbone["file"]) else None
         # What results.json says about where the model came from.
@@ -69,7 +70,7 @@ class Learner:
         if planned_tasks < 1:
             raise NacreError(f"planned_tasks must be at least 1, not {planned_tasks}")
         refuse_unread([settings], settings.given())
-        return cls(resolve(settings, planned_tasks), _runtime(settings, hardware), weights)
+        return cls(resolve(settings, planned_tasks), runtime_for(settings, hardware), weights)
 
     @classmethod
     def load(
@@ -87,7 +88,7 @@ class Learner:
         saved = SavedModel.open(Path(folder))
         settings = saved.record.as_settings()
         settings = settings.changed({"method": trusted(settings.method, method, folder)})
-        return cls(resolve(settings, len(saved.record.tasks)), _runtime(settings, hardware), weights, saved)
+        return cls(resolve(settings, len(saved.record.tasks)), runtime_for(settings, hardware), weights, saved)
 
     @property
     def classes(self) -> list[str]:
@@ -106,9 +107,11 @@ class Learner:
         classes: Sequence[str] | None = None,
         tests: Sequence[Source] = (),
         progress: bool = True,
+        calibrate: bool = True,
     ) -> metrics.Scores:
         """Learns the source's classes, or those of them in `classes`, as one task. A failure changes nothing.
 
+        If the method `revisits`, classes may be known, images that it has learnt are left out, and it can `calibrate`.
         Returns the scores on the test images in `source` and, for the other classes, in `tests`.
         """
         if isinstance(tests, str) or not isinstance(tests, Sequence) or isinstance(classes, str):
@@ -122,8 +125,11 @@ class Learner:
                 raise NacreError(f"the source has no class {some_of(missing)}")
             if not names:
                 raise NacreError("classes is empty")
-            refuse_known(names, model.tasks)
-            clock, task = Clock(model.runtime), Task.start(sources[0], names, model.runtime)
+            fresh = self.unlearnt(sources[0], names)
+            present = {offered[label] for label in np.unique(fresh.train["label"])}
+            if not (names := [name for name in names if name in present]):
+                return self._score_on(sources)
+            clock, task = Clock(model.runtime), Task.start(fresh, names, model.runtime)
             stack.callback(task.images.cancel)
             task.images.wait()
             clock.lap("decode")
@@ -132,8 +138,21 @@ class Learner:
             }
             with model.undone_on_failure():
                 test_set = TestSet(model.method, model.preprocess, once=True)
-                inherited = len(model.tasks)
-                return self.learn_task(task, sources, test_set, clock, NoCheckpoints(), progress, inherited).evaluation
+                inherited, calibrate = len(model.tasks), calibrate and model.method.revisits
+                record = self.learn_task(
+                    task, sources, test_set, clock, NoCheckpoints(), progress, inherited, calibrate
+                )
+                return record.evaluation
+
+    def unlearnt(self, shards: ShardSet, classes: Sequence[str]) -> ShardSet:
+        """With only those training images of `classes` that the model would learn from."""
+        model, samples = self.model, select(shards, shards.train, classes)[0]
+        if not model.method.revisits:
+            refuse_known(classes, model.tasks, f"--method {model.settings.method} takes only new classes")
+            return dataclasses.replace(shards, train=samples)
+        uncounted = [name for name in classes if name not in model.counts]
+        refuse_known(uncounted, model.tasks, "it was stored without their image counts, and so takes only new classes")
+        return dataclasses.replace(shards, train=unseen(shards, samples, model.seen, model.classes))
 
     def learn_task(
         self,
@@ -144,14 +163,15 @@ class Learner:
         checkpoints: NoCheckpoints,
         speaks: bool,
         inherited: int,
+        calibrate: bool = False,
     ) -> Record:
         """The step that `learn` shares with a run: learn a decoded task, score all classes so far, record both.
 
         The first `inherited` tasks were learnt with other sources of test images.
         """
         model, runtime = self.model, self.model.runtime
-        tests.cover(sources, [*model.tasks, task.classes])
-        lesson = model.learn(task, clock, checkpoints, speaks)
+        tests.cover(sources, [*model.tasks, model.new_among(task.classes)])
+        lesson = model.learn(task, clock, checkpoints, speaks, calibrate)
         scores = self._score(tests)
         clock.lap("evaluate")
         partial = self._lacks_inherited(scores, inherited)
@@ -181,6 +201,7 @@ class Learner:
             history=[*self.history, entry],
             data=list(dict.fromkeys([*(self.record.data if self.record else ()), *(each.digest for each in sources)])),
             evaluation=scores,
+            counts=model.counts,
             environment={
                 "config": config,
                 "path": str(runtime),
@@ -234,9 +255,7 @@ class Learner:
                     f"the model knows none of the classes to be scored ({some_of(sorted(present))}); "
                     f"it knows {some_of(self.classes)}"
                 )
-            tests = TestSet(self.model.method, self.model.preprocess, once=True)
-            tests.cover([shards], self.model.tasks)
-            return {**self._score(tests), "split": split, "unknown_classes": sorted(present - set(self.classes))}
+            return {**self._score_on([shards]), "split": split, "unknown_classes": sorted(present - set(self.classes))}
 
     def save(self, folder: PathLike) -> None:
         """Writes the files of a run into a new or empty folder, which appears whole or not at all."""
@@ -248,7 +267,12 @@ class Learner:
         with replacing(Path(folder).resolve()) as staged, self.model.runtime.selected():
             if self.own_backbone:
                 write_backbone(staged, self.own_backbone)
-            write_model(staged, self.model.method.state_dict(), record)
+            write_model(staged, self.model.tensors(), record)
+
+    def _score_on(self, sources: Sequence[ShardSet]) -> metrics.Scores:
+        tests = TestSet(self.model.method, self.model.preprocess, once=True)
+        tests.cover(sources, self.model.tasks)
+        return self._score(tests)
 
     def _score(self, tests: TestSet) -> metrics.Scores:
         with advice_if_out_of_memory("lower --eval-batch-size"):
@@ -259,5 +283,5 @@ class Learner:
             raise NacreError("this learner knows no class yet; call learn first")
 
 
-def _runtime(settings: Settings, hardware: Hardware) -> Runtime:
+def runtime_for(settings: Settings, hardware: Hardware) -> Runtime:
     return Runtime.choose(hardware, method_type(settings.method).gpu_precision)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
@@ -11,18 +12,25 @@ from torch import Tensor
 
 from engine.backbone.load import Pretrained
 from engine.backbone.vit import FrozenViT
+from engine.data.fingerprints import fingerprints
+from engine.data.images import in_background
 from engine.data.preprocess import Preprocess
 from engine.data.tasks import Task
 from engine.errors import NacreError
+from engine.heads.calibration import Calibration
 from engine.heads.classifier import Classifier
 from engine.methods.registry import method_type
 from engine.methods.schedule import Schedule
-from engine.model.features import training_features
+from engine.model.features import joined, training_features
+from engine.model.fitting import Fitting
+from engine.model.held_out import deal
 from engine.model.training import NoCheckpoints, train_task
 from engine.runtime.device import Runtime
 from engine.settings import Settings
+from engine.store import metrics
 from engine.store.record import Lesson
 from engine.store.results import some_of
+from engine.store.saved import CALIBRATION, SEEN
 
 
 @contextmanager
@@ -45,9 +53,9 @@ def advice_if_out_of_memory(advice: str) -> Iterator[None]:
         raise NacreError(f"the host ran out of memory; {advice}, or lower --cache-gb") from error
 
 
-def refuse_known(classes: Iterable[str], tasks: list[list[str]]) -> None:
+def refuse_known(classes: Iterable[str], tasks: list[list[str]], why: str) -> None:
     if known := sorted(set(classes) & {name for task in tasks for name in task}):
-        raise NacreError(f"the model already knows {some_of(known)}; add only new classes")
+        raise NacreError(f"the model already knows {some_of(known)}; {why}")
 
 
 class Model:
@@ -62,15 +70,22 @@ class Model:
     def _forget(self) -> None:
         with _seeded(self.settings.seed), advice_if_out_of_memory("lower the method's sizes"):
             self.method = method_type(self.settings.method)(self.vit, self.settings).to(self.runtime.device)
-        self.tasks: list[list[str]] = []
+        self.tasks: list[list[str]] = []  # the classes that each one brought
+        self.counts: dict[str, int] = {}  # each class's images, where they are on record
+        self.seen = np.empty((0, 2), np.int64)  # each image's fingerprint and class, if the method `revisits`
+        self.calibration = Calibration()
 
     @property
     def classes(self) -> list[str]:
         """In the order of the scores."""
         return [name for task in self.tasks for name in task]
 
+    def new_among(self, classes: list[str]) -> list[str]:
+        known = set(self.classes)
+        return [name for name in classes if name not in known]
+
     def begin(self, classes: list[str]) -> None:
-        self.tasks.append(classes)
+        self.tasks.append(self.new_among(classes))
         with _seeded(self.settings.seed, len(self.tasks), 1):
             self.method.begin_task(len(classes))
         self.method.to(self.runtime.device)
@@ -81,26 +96,31 @@ class Model:
         schedule = schedule and schedule.overridden(self.settings, first=self.method.task == 0)
         return self.method.hastened(schedule) if schedule and self.settings.fast else schedule
 
-    def learn(self, task: Task, clock: "Clock", checkpoints: NoCheckpoints, speaks: bool) -> Lesson:
-        """Learns one task, whose images have been waited for."""
-        method = self.method
+    def next_schedule(self) -> Schedule | None:
+        self.method.task_sizes.append(0)
+        try:
+            return self.schedule()
+        finally:
+            self.method.task_sizes.pop()
+
+    def learn(
+        self, task: Task, clock: "Clock", checkpoints: NoCheckpoints, speaks: bool, calibrate: bool = False
+    ) -> Lesson:
+        """Learns one task, whose images have been waited for. Without `calibrate`, an earlier calibration lapses."""
+        method, images = self.method, task.images
+        hashing = in_background(fingerprints, images.shards, images.samples) if method.revisits else None
+        fitting = Fitting(task, self.classes, self.counts, self.runtime)
         self.begin(task.classes)
-        schedule, lack = self.schedule(), None
-        schedule = schedule and schedule.for_classes_of(len(task.labels) / len(task.classes))
-        if len(task.classes) == 1:
-            lack = "one class, which gives no gradient"
-        elif len(task.labels) < method.fewest_images:
-            lack = f"fewer than {method.fewest_images} images"
-        if schedule and schedule.epochs and lack and speaks:
-            print(f"task {len(self.tasks)} has {lack}: fitting its classifier only")
-        if schedule and (lack or schedule.epochs == 0):
-            schedule = None
-        trace, before = None, None
+        schedule = self._schedule_for(task, speaks)
+        trace, before, folds = None, None, None
         follows = method.task > 0 and method.drifts and method.classifier.follows
         if schedule and (follows or method.surveys):
             with torch.no_grad(), advice_if_out_of_memory("lower --eval-batch-size"):
-                before, labels = map(torch.cat, zip(*training_features(method, task, self.preprocess), strict=True))
-                method.survey(before, labels)
+                before, labels = joined(training_features(method, task, self.preprocess))
+                if calibrate:  # features tell how new images will fare only if no step was taken on them
+                    folds = deal(before, task.labels)
+                    task = dataclasses.replace(task, taught=np.flatnonzero(folds != 0))
+                method.survey(*(each[task.taught] if calibrate else each for each in (before, labels)))
             before = before if follows else None
             clock.lap("fit")
         if schedule:
@@ -108,33 +128,63 @@ class Model:
                 trace = train_task(method, schedule, task, self.preprocess, checkpoints, speaks)
         clock.lap("train")
 
-        with torch.no_grad(), _seeded(self.settings.seed, len(self.tasks), 2):
+        advice = "lower --eval-batch-size" + " or --ridge-width" * ("ridge_width" in method.reads)
+        with torch.no_grad(), _seeded(self.settings.seed, len(self.tasks), 2), advice_if_out_of_memory(advice):
             method.end_task(trained=schedule is not None)
             method.freeze()
-            with advice_if_out_of_memory(
-                "lower --eval-batch-size" + " or --ridge-width" * ("ridge_width" in method.reads)
-            ):
-                self._fit(task, before)
+            batches = training_features(method, task, self.preprocess, progress=speaks and calibrate)
+            held_out = fitting.fit(method, batches, before, calibrate, folds)
+        self.counts = fitting.counts
+        if hashing:
+            places = fitting.places[task.labels]
+            self.seen = np.concatenate([self.seen, np.column_stack([hashing.result(), places])])
+        if not calibrate:
+            self.calibration = Calibration()
+        elif held_out and len(self.classes) > 1:
+            self.calibration.add(*held_out)
         clock.lap("fit")
         return {
             "train_images": len(task.labels),
             "schedule": dataclasses.asdict(schedule) if schedule else None,
             "trace": trace,
+            "held_out": held_out and self._summary(*held_out),
         }
 
-    def _fit(self, task: Task, before: Tensor | None) -> None:
-        """`before` are the task's features as they were before its steps, if the classifier is to follow them."""
-        batches: Iterable[tuple[Tensor, Tensor]] = training_features(self.method, task, self.preprocess)
-        if before is not None:
-            after, labels = map(torch.cat, zip(*batches, strict=True))
-            self.method.classifier.follow(before, after)
-            batches = zip(*(each.split(self.runtime.eval_batch_size) for each in (after, labels)), strict=True)
-        self.method.fit(batches, self.runtime.upload(torch.from_numpy(np.bincount(task.labels))))
+    def _schedule_for(self, task: Task, speaks: bool) -> Schedule | None:
+        """None if it takes no steps."""
+        schedule, lack = self.schedule(), None
+        if len(task.classes) == 1:
+            lack = "one class, which gives no gradient"
+        elif len(task.labels) < self.method.fewest_images:
+            lack = f"fewer than {self.method.fewest_images} images"
+        if not schedule or not schedule.epochs:
+            return None
+        if lack and speaks:
+            print(f"task {len(self.tasks)} has {lack}: fitting its classifier only")
+        return None if lack else schedule.for_classes_of(len(task.labels) / len(task.classes))
 
-    def restore(self, tasks: list[list[str]], tensors: Mapping[str, Tensor]) -> None:
-        """Makes a new model into the one that learnt `tasks` and had this `method.state_dict()`."""
+    def _summary(self, scores: Tensor, labels: Tensor) -> metrics.Estimate:
+        confusion = Counter(zip(labels.tolist(), scores.argmax(1).tolist(), strict=True))
+        return metrics.estimate(metrics.score(confusion, self.tasks))
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All that is stored: the method's, and the model's own where it has them."""
+        own = {SEEN: torch.from_numpy(self.seen)} if len(self.seen) else {}
+        if self.calibration.histogram.any():
+            own |= self.calibration.state_dict(prefix=CALIBRATION)
+        return self.method.state_dict() | own
+
+    def restore(self, tasks: list[list[str]], counts: Mapping[str, int], stored: Mapping[str, Tensor]) -> None:
+        """Makes a new model into the one that learnt `tasks` and had these `tensors()`."""
         for classes in tasks:
             self.begin(classes)
+        self.counts, tensors = dict(counts), dict(stored)
+        if SEEN in tensors:
+            self.seen = tensors.pop(SEEN).numpy().copy()
+        sums = {name.removeprefix(CALIBRATION): tensors.pop(name) for name in stored if name.startswith(CALIBRATION)}
+        if sums:
+            self.calibration.load_state_dict(sums)
+            self.calibration.refresh()
         held = self.method.state_dict(keep_vars=True)
         if held.keys() != tensors.keys():
             raise NacreError(f"the saved model does not fit its settings: {sorted(held.keys() ^ tensors.keys())[0]}")
@@ -144,20 +194,22 @@ class Model:
         if tasks:
             with torch.no_grad():
                 self.method.freeze()
-                for classifier in self.method.modules():
-                    if isinstance(classifier, Classifier):
-                        classifier.refresh()
+                for classifier in self.classifiers():
+                    classifier.refresh()
+
+    def classifiers(self) -> list[Classifier]:
+        return [module for module in self.method.modules() if isinstance(module, Classifier)]
 
     @contextmanager
     def undone_on_failure(self) -> Iterator[None]:
         """Learning changes tensors in place, so a copy of them waits on the host."""
-        tasks = list(self.tasks)
-        tensors = {name: tensor.to("cpu", copy=True) for name, tensor in self.method.state_dict().items()}
+        tasks, counts = list(self.tasks), self.counts
+        tensors = {name: tensor.to("cpu", copy=True) for name, tensor in self.tensors().items()}
         try:
             yield
         except BaseException:
             self._forget()
-            self.restore(tasks, tensors)
+            self.restore(tasks, counts, tensors)
             raise
 
 

@@ -8,20 +8,35 @@ import warnings
 import torch
 from onnx.checker import MAXIMUM_PROTOBUF
 from onnxscript import ir
+from torch import Tensor, nn
 
 from data_shards.decode import MAX_SHORT_SIDE
 from engine.errors import NacreError
+from engine.heads.calibration import Verdict
 from engine.model.model import Model
+
+
+class _Outputs(nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.method, self.calibration = model.method, model.calibration if model.calibration.ready else None
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        scores = self.method(images)
+        return scores, *(self.calibration(scores) if self.calibration else ())
 
 
 def to_onnx(model: Model) -> bytes:
     """`model` must be on the CPU in fp32, where it runs PyTorch's own operators."""
+    names = ["scores", *Verdict._fields * model.calibration.ready]
     example = torch.zeros(2, 3, model.preprocess.size, model.preprocess.size)
+    for classifier in model.classifiers():
+        classifier.simplify()
     for name in ("torch.onnx", "onnxscript"):
         logging.getLogger(name).setLevel(logging.ERROR)
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):  # about the exporter's own internals
         program = torch.onnx.export(
-            model.method.eval(), (example,), input_names=["images"], output_names=["scores"],
+            _Outputs(model).eval(), (example,), input_names=["images"], output_names=names,
             dynamic_shapes=({0: "batch"},), opset_version=20, verbose=False,
         )  # fmt: skip
     assert program is not None
@@ -32,9 +47,11 @@ def to_onnx(model: Model) -> bytes:
     for node in graph.graph:
         node.metadata_props.clear()  # stack traces, with this machine's paths
     preprocess = dataclasses.asdict(model.preprocess) | {"interpolation": "bicubic", "max_short_side": MAX_SHORT_SIDE}
+    fitted = {"sharpness": model.calibration.sharpness, "threshold": model.calibration.threshold}
     graph.metadata_props.update(
         classes=json.dumps(model.classes),
         preprocess=json.dumps(preprocess),
+        calibration=json.dumps(fitted if model.calibration.ready else None),
         method=model.settings.method,
         backbone=model.settings.backbone,
     )

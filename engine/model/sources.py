@@ -1,26 +1,28 @@
 """Labelled images, packed or not, as shards."""
 
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from data_shards._sources.source import is_source
 from data_shards.index import ShardSet
 from data_shards.locate import holds_shards, open_shards
-from data_shards.pack import pack
+from data_shards.loose import open_loose
 
 PathLike = str | os.PathLike[str]
 Source = ShardSet | PathLike
 
 
 @contextmanager
-def as_shards(source: Source, progress: bool) -> Iterator[ShardSet]:
-    """A photo folder or a CSV file is packed into a temporary folder, with no image held out."""
+def as_shards(
+    source: Source, progress: bool, *, holdout: float = 0, skip_bad: bool = False, near: Path | None = None
+) -> Iterator[ShardSet]:
+    """The options are `open_loose`'s, for a source that is not packed."""
     if isinstance(source, ShardSet):
         yield source
-    elif Path(source).exists() and not holds_shards(Path(source)):
-        with tempfile.TemporaryDirectory(prefix="nacre-") as scratch:
-            yield pack(Path(source), Path(scratch, "shards"), holdout=0, progress=progress)
+    elif is_source(Path(source)) and not holds_shards(Path(source)):
+        with open_loose(Path(source), holdout=holdout, skip_bad=skip_bad, progress=progress, near=near) as shards:
+            yield shards
     else:
         yield open_shards(os.fspath(source))

@@ -51,7 +51,7 @@ def train_task(
     A step's batch and rate follow from its number. So resuming takes only the method's tensors, the optimiser's, and
     the log, whose length is the number of steps done.
     """
-    runtime, per_epoch = method.vit.runtime, math.ceil(len(task.labels) / schedule.batch_size)
+    runtime, per_epoch = method.vit.runtime, math.ceil(len(task.taught) / schedule.batch_size)
     total, resumed = per_epoch * schedule.epochs, checkpoints.resumed(method.task)
     if resumed:  # before the optimiser is built, as ZeRO keeps its own copy of the parameters
         for name, tensor in _changing(method).items():

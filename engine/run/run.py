@@ -83,7 +83,7 @@ def _learn(plan: Plan, runtime: Runtime, say: Say) -> Record:
                 inherited = len(plan.parent.record.tasks) if plan.parent else 0
                 record = learner.learn_task(task, plan.sources, tests, clock, checkpoints, leads, inherited)
                 del task
-                checkpoints.keep_model(learner.model.method.state_dict(), record)
+                checkpoints.keep_model(learner.model.tensors(), record)
                 _recount(plan, record.history, n, say)
     finally:
         upcoming.images.cancel()

@@ -1,21 +1,23 @@
 """Safetensors files that carry their own description and checksums, so that one rename commits all three."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
 
 from data_shards.files import replacing
 from engine.errors import NacreError
 from engine.store import migrate
 from engine.store.record import FORMAT_VERSION
+
+if TYPE_CHECKING:  # a header is read without PyTorch
+    from torch import Tensor
 
 
 class Contents(NamedTuple):
@@ -25,6 +27,8 @@ class Contents(NamedTuple):
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
+    from safetensors.torch import save_file
+
     on_host = {name: tensor.detach().contiguous().cpu() for name, tensor in tensors.items()}
     text = json.dumps({"format_version": FORMAT_VERSION, **header})
     metadata = {"nacre": text, "nacre_crc32": _text_crc(text), "tensors_crc32": _tensors_crc(on_host)}
@@ -42,7 +46,7 @@ def read(path: Path, tensors: bool = True) -> Contents:
     """Checks whatever it reads against its checksum."""
     path.open("rb").close()  # safetensors would leave the path out of the error
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(path, "pt" if tensors else "np") as file:
             metadata = file.metadata() or {}
             stored = json.loads(text := metadata["nacre"])
             version = stored["format_version"]
@@ -68,6 +72,8 @@ def _text_crc(text: str) -> str:
 
 
 def _tensors_crc(tensors: Mapping[str, Tensor]) -> str:
+    import torch
+
     crc = 0
     for name, tensor in sorted(tensors.items()):
         crc = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), crc)

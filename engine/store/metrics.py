@@ -28,6 +28,24 @@ class Scores(TypedDict):
     most_confused: list[Confusion]
 
 
+class Estimate(TypedDict):
+    """The gist of the scores on a task's held-out images."""
+
+    accuracy: float | None
+    images: int
+    classes: int
+    most_confused: list[Confusion]
+
+
+def estimate(scores: Scores) -> Estimate:
+    return {
+        "accuracy": scores["accuracy"],
+        "images": scores["test_images"],
+        "classes": len(scores["by_class"]),
+        "most_confused": scores["most_confused"],
+    }
+
+
 def score(confusion: Counter[tuple[int, int]], tasks: Sequence[Sequence[str]]) -> Scores:
     """Summarises counts of (true, predicted) labels, which are positions among all the tasks' classes."""
     names = [name for task in tasks for name in task]

@@ -39,6 +39,7 @@ def header(old: dict[str, Any]) -> dict[str, Any]:
     if "settings" in old:
         new["settings"], new["environment"] = _settings(old["settings"]), {"kernels": None} | old["environment"]
         extended = bool(old["environment"]["config"].get("from")) or "run" not in old
+        new["counts"] = {}
         new["history"] = _history(old["history"], old["tasks"], extended)
     return new
 
@@ -75,6 +76,9 @@ def _history(old: list[dict[str, Any]], tasks: list[list[str]], extended: bool) 
         earlier = task["test_classes"] - len(classes) * (task["by_task"][-1] is not None)
         lost = extended and bool(new) and (earlier < tested or None in task["by_task"][:-1])
         accuracy = None if lost else task["accuracy"]
-        new.append(task | {"accuracy": accuracy, "tested_accuracy": task["accuracy"], "inherited_untested": lost})
+        new.append(
+            task
+            | {"accuracy": accuracy, "tested_accuracy": task["accuracy"], "inherited_untested": lost, "held_out": None}
+        )
         tested = max(tested, task["test_classes"])
     return new

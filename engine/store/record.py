@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from engine.settings import Settings
-from engine.store.metrics import Scores
+from engine.store.metrics import Estimate, Scores
 
 FORMAT_VERSION = 2
 
@@ -18,6 +18,7 @@ class Lesson(TypedDict):
     train_images: int
     schedule: dict[str, Any] | None
     trace: Trace | None
+    held_out: Estimate | None  # on some of those images, before they were added
 
 
 class TaskRecord(Lesson):
@@ -70,7 +71,12 @@ class Record:
     data: list[str]  # the digests of all shards that it has met
     evaluation: Scores
     environment: Environment
+    counts: dict[str, int]  # each class's images, where they are on record
     run: Identity | None = None  # None for a model saved from Python
+
+    @property
+    def classes(self) -> list[str]:
+        return [name for task in self.tasks for name in task]
 
     @property
     def finished(self) -> bool:

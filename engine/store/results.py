@@ -36,7 +36,7 @@ def results_of(record: Record) -> dict[str, Any]:
     fitted = sum(task["train_images"] for task in history)
     return {
         "format_version": RESULTS_VERSION,
-        "class_order": [name for task in record.tasks for name in task],
+        "class_order": record.classes,
         "curve": curve,
         "average_accuracy": metrics.mean(curve) if covered else None,
         "final_accuracy": curve[-1],

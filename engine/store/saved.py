@@ -1,26 +1,31 @@
 """A model's folder, and a task's progress in it."""
 
+from __future__ import annotations
+
 import dataclasses
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
-
-from torch import Tensor
+from typing import TYPE_CHECKING, NamedTuple
 
 from data_shards.files import write_whole
-from engine.backbone.load import Pretrained, load_pretrained
 from engine.errors import NacreError
 from engine.store import files
 from engine.store.record import FORMAT_VERSION, Identity, Record
 from engine.store.results import RESULTS_FILE, results_of
+
+if TYPE_CHECKING:  # a record is read without PyTorch, and its tensors without timm
+    from torch import Tensor
+
+    from engine.backbone.load import Pretrained
 
 MODEL_FILE = "model.safetensors"
 BACKBONE_FILE = "backbone.safetensors"
 PROGRESS_FILE = "progress.safetensors"
 SUMMARY_FILE = "model.json"
 EVENTS_FILE = "events.out.tfevents.nacre"
+SEEN, CALIBRATION, CLASSIFIER = "seen", "calibration.", "classifier."  # among the names of the tensors
 
 
 def write_model(folder: Path, tensors: Mapping[str, Tensor], record: Record) -> None:
@@ -33,7 +38,7 @@ def write_summaries(folder: Path, record: Record) -> None:
     from engine.store.board import write_events  # only writers wait for TensorBoard's import
 
     write_events(folder / EVENTS_FILE, record.history)
-    gist = {key: getattr(record, key) for key in ("settings", "backbone", "preprocess", "tasks")}
+    gist = {key: getattr(record, key) for key in ("settings", "backbone", "preprocess", "tasks", "counts")}
     for name, value in {
         SUMMARY_FILE: {"format_version": FORMAT_VERSION, **gist},
         RESULTS_FILE: results_of(record),
@@ -56,7 +61,7 @@ class SavedModel:
     digest: str  # identifies the record
 
     @staticmethod
-    def open(folder: Path) -> "SavedModel":
+    def open(folder: Path) -> SavedModel:
         if not (folder / MODEL_FILE).is_file():
             raise NacreError(f"{folder} holds no {MODEL_FILE}; give the folder of a run that has finished a task")
         header, digest, _ = files.read(folder / MODEL_FILE, tensors=False)
@@ -69,6 +74,8 @@ class SavedModel:
 
     def pretrained(self, weights: Path | None = None) -> Pretrained:
         """The very weights that the model was trained on: from `weights`, its own folder, or the hub."""
+        from engine.backbone.load import load_pretrained
+
         settings, backbone = self.record.as_settings(), self.record.backbone
         weights = weights or (self.folder / BACKBONE_FILE if backbone["file"] else None)
         pretrained = load_pretrained(settings.backbone, settings.image_size, weights)

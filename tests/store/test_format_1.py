@@ -36,7 +36,8 @@ def in_a_copy(unpacked, tmp_path, monkeypatch):
 
 def assert_scores(folder, expected):
     """Up to the rounding of another processor."""
-    found = [dict(prediction.top) for prediction in Learner.load(folder, hardware=CPU).predict("images", top=99)]
+    predictions = Learner.load(folder, hardware=CPU).predict("images", top=99)
+    found = [{entry.label: entry.score for entry in prediction.top} for prediction in predictions]
     assert found == [pytest.approx(scores, abs=1e-4) for scores in expected]
 
 
