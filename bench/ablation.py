@@ -20,7 +20,7 @@ from engine import Hardware, Learner, Settings
 from engine.data.tasks import Task, class_order, cut, even_sizes
 from engine.data.validation import held_out
 from engine.methods.nacre import SCHEDULE, NacreSettings
-from engine.model.features import training_features
+from engine.model.features import joined, training_features
 from engine.model.model import Clock, Model
 from engine.model.training import NoCheckpoints
 from engine.settings import ORDER_SEED
@@ -54,7 +54,7 @@ def lessons(model: Model, shards: ShardSet, tasks: int) -> Iterator[Lesson]:
     model.method.classifier.learn = lambda given, counts: batches.extend(given)
     for classes in cut(class_order(shards.classes, ORDER_SEED), even_sizes(len(shards.classes), tasks)):
         model.learn(decoded(shards, classes, model), Clock(model.runtime), NoCheckpoints(), speaks=False)
-        yield Lesson(list(moved), *map(torch.cat, zip(*batches, strict=True)))
+        yield Lesson(list(moved), *joined(batches))
         del moved[:], batches[:]
 
 
@@ -70,7 +70,7 @@ def accuracies(shards: ShardSet, tasks: int) -> Iterator[tuple[str, float]]:
         taught = list(lessons(model, shards, tasks))
         held = decoded(dataclasses.replace(shards, train=shards.test), model.classes, model)
         with torch.no_grad():
-            tested, truth = map(torch.cat, zip(*training_features(model.method, held, model.preprocess), strict=True))
+            tested, truth = joined(training_features(model.method, held, model.preprocess))
         for row, (options, follows) in (
             {name: (NacreSettings(), True)} | (CLASSIFIERS if name == WHOLE else {})
         ).items():

@@ -19,14 +19,17 @@ TASKS = {"gtsrb": 8, "grocery": 8, "cifar100": 10}
 METHODS = ("pearl", "pectp")
 
 
+def unpacked(name: str, folder: Path, data: Path) -> Path:
+    if name == "cifar100":
+        return write_cifar100(data, folder / name, 50, 60, 30)
+    shutil.unpack_archive(data / f"{name}.tar.gz", folder, filter="data")
+    return folder / name
+
+
 def packed(name: str, folder: Path, data: Path) -> Path:
     if not (shards := folder / name).exists():
         with tempfile.TemporaryDirectory() as images:
-            if name == "cifar100":
-                write_cifar100(data, Path(images, name), 50, 60, 30)
-            else:
-                shutil.unpack_archive(data / f"{name}.tar.gz", images, filter="data")
-            pack(Path(images, name), shards, progress=False)
+            pack(unpacked(name, Path(images), data), shards, progress=False)
     return shards
 
 

@@ -66,7 +66,7 @@ def test_folder(scene: Scene, contender: str, measure: Measure) -> None:
         learner = Learner.load(scene.run, hardware=Hardware(compile=False, kernels=KERNELS))
 
         def predict(source: Path) -> list[tuple[str, float]]:
-            return [prediction.top[0] for prediction in learner.predict(source, top=1)]
+            return [(prediction.label, prediction.top[0].score) for prediction in learner.predict(source, top=1)]
     else:
         classifier = timm_predict.Classifier(scene.run)
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import timm
 import torch
+from huggingface_hub import try_to_load_from_cache
 from timm.layers import Attention, Mlp, PatchEmbed
 from timm.models.vision_transformer import Block, VisionTransformer, checkpoint_filter_fn
 from torch import Tensor, nn
@@ -86,6 +87,8 @@ def _download(name: str, model: Any) -> Mapping[str, Tensor]:
     repository = model.pretrained_cfg.get("hf_hub_id")
     if not repository:
         raise NacreError(f"timm has no weights for {name}; give a file with --weights")
+    if isinstance(cached := try_to_load_from_cache(repository, "model.safetensors"), str):
+        return _read(Path(cached))  # with no wait for the network, and whatever the hub holds by now
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # it reports each retry
     try:
         return timm.models.load_state_dict_from_hf(repository)
