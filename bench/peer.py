@@ -25,7 +25,7 @@ from engine import Hardware, Learner
 from engine.model.features import joined, training_features
 
 PARTS = 5
-STRENGTHS = (0.01, 0.1, 1, 10)  # the peer's C. It gets the best of them, on the test split
+PENALTIES = (0.1, 1, 10, 100)  # the peer's. It gets the best of them, on the test split
 ECE_BINS = 15
 
 type Classes = list[list[Path]]
@@ -91,7 +91,7 @@ class Contest:
                 self.ours = joined(training_features(model.method, task, model.preprocess))[0]
         verdict, peers = (
             model.calibration(model.method.scores(self.ours)),
-            [timm_learn.fitted(*kept, c) for c in STRENGTHS],
+            [timm_learn.fitted(*kept, alpha) for alpha in PENALTIES],
         )
         if not (known := np.isin(self.truth, model.classes)).all():
             best = max(roc_auc_score(known, peer.predict_proba(self.theirs).max(1)) for peer in peers)

@@ -32,8 +32,8 @@ def features_of(backbone: str, folder: Path) -> tuple[np.ndarray, np.ndarray]:
     return features.numpy(), np.array(images.classes)[images.targets]
 
 
-def fitted(features: np.ndarray, names: np.ndarray, c: float = 1.0) -> Any:
-    regression = LogisticRegression(C=c, class_weight="balanced", max_iter=1000)
+def fitted(features: np.ndarray, names: np.ndarray, alpha: float = 1.0) -> Any:
+    regression = LogisticRegression(alpha=alpha, class_weight="balanced", max_iter=1000)
     return make_pipeline(StandardScaler(), regression).fit(features, names)
 
 

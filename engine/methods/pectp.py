@@ -85,8 +85,8 @@ class Pectp(Method):
         return ADAPTATION if self.own.only_task in (None, self.task + 1) else None
 
     def hastened(self, schedule: Schedule) -> Schedule:
-        """Among few patches, prompts that start at zero can swamp the feature, so they begin on whole images."""
-        return super().hastened(schedule) if self.task or self.own.prompt_range else schedule
+        """The first task sees whole images: it moves the prompts most, and has no old pass to pay for."""
+        return super().hastened(schedule) if self.task else schedule
 
     def trainable(self) -> list[nn.Parameter]:
         return [self.prompts, *self.head.parameters()]

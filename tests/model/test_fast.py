@@ -48,7 +48,7 @@ def test_every_method_trains_on_fewer_tokens_and_records_it(train, monkeypatch, 
     monkeypatch.setattr(Stepper, "_gradients", lambda self, *parts: tokens.add(parts[1].shape[1]) or load(self, *parts))
     results = read_results(train("--method", method, "--fast", "--image-size", 64, "--tasks", 2, "--epochs", 1))
     share = 0.6 if method == "nacre" else FAST_PATCHES
-    assert tokens == {1 + round(share * 16) + 5 * (method == "pectp" or "vpt" in method)}
+    assert tokens == {1 + round(share * 16) + 5 * (method == "pectp" or "vpt" in method), *[22] * (method == "pectp")}
     assert results["config"]["fast"]
     assert [task["schedule"] for task in results["tasks"] if task["schedule"]][-1]["patches"] == share
 
@@ -67,8 +67,8 @@ def test_a_deep_trunk_runs_once_a_view_and_the_budget_does_not_change_the_result
     assert 4 * FAST_VIEWS < len(trunks.pop(1)) < 4 * (2 * FAST_VIEWS + 1)
 
 
-def test_prompts_that_start_at_zero_first_see_whole_images(train):
-    tasks = read_results(train("--method", "pectp", "--fast", "--as-published", "--tasks", 2))["tasks"]
+def test_pectps_first_task_sees_whole_images(train):
+    tasks = read_results(train("--method", "pectp", "--fast", "--tasks", 2))["tasks"]
     assert [task["schedule"]["patches"] for task in tasks] == [1, FAST_PATCHES]
 
 
