@@ -109,7 +109,9 @@ def _outcome(estimate: metrics.Estimate | None, where: str, classes: int) -> Ite
         yield "no estimate of accuracy: there was no test image, and none could be held out"
         return
     part = f" of {estimate['classes']} of the {classes} classes" * (estimate["classes"] < classes)
-    yield f"accuracy {estimate['accuracy']:.1f}% on {counted(estimate['images'], where)}{part}"
+    overall, by_class = (f"{estimate[key]:.1f}%" for key in ("accuracy", "class_mean"))
+    unequal = f"; {by_class} if each class counts the same" * (by_class != overall)
+    yield f"accuracy {overall} on {counted(estimate['images'], where)}{part}{unequal}"
     for n, mistake in enumerate(estimate["most_confused"][:CONFUSIONS_SHOWN]):
         pair = f"{visible(mistake['true'])} taken for {visible(mistake['predicted'])}"
         yield "most confused:\n" * (n == 0) + f"  {pair}: {counted(mistake['images'], 'image')}"

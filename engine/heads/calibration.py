@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 SHARPNESS = torch.logspace(0, 3, 241)  # the candidates for the softmax's inverse temperature
-BINS = 2000  # of the best cosine, from -1 to 1
+CAUTION = 0.94  # of the sharpness that fits held-out images: later photos are harder than those of one collection
+BINS = 2000  # of the known score, from -1 to 1
 RECALL = 0.95  # the share of known classes' images that count as known
 FEWEST = 20  # held-out images, below which there is no calibration
 
@@ -40,15 +41,21 @@ class Calibration(nn.Module):
         behind = scores - best[:, None]
         sure = torch.stack([(sharpness * behind).exp().sum(1).reciprocal().sum() for sharpness in SHARPNESS])
         self.excess = self.excess + sure - (predicted == labels).sum()
-        self.histogram = self.histogram + best.clamp(-1, 1).histc(BINS, -1, 1)
+        self.histogram = self.histogram + _known_scores(scores).clamp(-1, 1).histc(BINS, -1, 1)
         self.refresh()
 
     def refresh(self) -> None:
-        """The softmax is as sure, on average, as it was right. One mistake is assumed, lest it ever be certain."""
-        self.sharpness = float(SHARPNESS[(self.excess + 1).abs().argmin()])
+        """The softmax fits where it is as sure, on average, as it was right. One mistake is added, for small samples."""
+        self.sharpness = CAUTION * float(SHARPNESS[(self.excess + 1).abs().argmin()])
         missed = (1 - RECALL) * self.histogram.sum()
         self.threshold = 2 * int(torch.searchsorted(self.histogram.cumsum(0), missed)) / BINS - 1
 
     def forward(self, scores: Tensor) -> Verdict:
-        best = scores.amax(1)
-        return Verdict((self.sharpness * scores).softmax(1), best, best >= self.threshold)
+        known_scores = _known_scores(scores)
+        return Verdict((self.sharpness * scores).softmax(1), known_scores, known_scores >= self.threshold)
+
+
+def _known_scores(scores: Tensor) -> Tensor:
+    """An unknown class that resembles some known ones tends to score well for several of them."""
+    best = scores.topk(2).values
+    return best[:, 0] - best[:, 1] / 2

@@ -13,7 +13,7 @@ from engine.errors import NacreError
 from engine.heads.regroup import regrouped
 from engine.store.metrics import Confusion, Scores
 from engine.store.record import Record
-from engine.store.saved import BACKBONE_FILE, CLASSIFIER, SEEN, SavedModel, write_model
+from engine.store.saved import BACKBONE_FILE, CALIBRATION, CLASSIFIER, SEEN, SavedModel, write_model
 
 
 def write_edited(saved: SavedModel, fates: Mapping[str, str | None], out: Path) -> None:
@@ -32,6 +32,8 @@ def write_edited(saved: SavedModel, fates: Mapping[str, str | None], out: Path) 
         state = {name.removeprefix(CLASSIFIER): t for name, t in tensors.items() if name.startswith(CLASSIFIER)}
         state = regrouped(state, list(groups.values()), [record.counts.get(name) for name in old])
         tensors |= {CLASSIFIER + name: tensor for name, tensor in state.items()}
+    if len(groups) == 1:  # a class that has no rival scores on another scale
+        tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(CALIBRATION)}
     if SEEN in tensors:
         places = {name: place for place, name in enumerate(groups)}
         prints, labels = tensors[SEEN].T

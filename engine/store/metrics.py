@@ -32,6 +32,7 @@ class Estimate(TypedDict):
     """The gist of the scores on a task's held-out images."""
 
     accuracy: float | None
+    class_mean: float | None  # with each class counting the same
     images: int
     classes: int
     most_confused: list[Confusion]
@@ -40,6 +41,7 @@ class Estimate(TypedDict):
 def estimate(scores: Scores) -> Estimate:
     return {
         "accuracy": scores["accuracy"],
+        "class_mean": mean([each["accuracy"] for each in scores["by_class"].values()]),
         "images": scores["test_images"],
         "classes": len(scores["by_class"]),
         "most_confused": scores["most_confused"],

@@ -100,6 +100,11 @@ def test_edits_keep_track_of_the_images_that_were_learnt(frozen, photos, caplog)
     ]
 
 
+def test_a_lone_class_has_no_calibration(frozen, photos):
+    learner = Learner.load(edit(frozen(photos), "--remove", "ant", "bee", "cat", "dog", "eel"), hardware=CPU)
+    assert {(each.label, each.known) for each in learner.predict(photos / "test")} == {("fox", None)}
+
+
 def test_a_name_is_found_however_its_accent_is_typed_and_stays_text(frozen, tmp_path, capsys):
     edit(frozen(write_photos(tmp_path / "photos", ["h\u00e9ron", "owl"])), "--rename", "he\u0301ron", "a\nb")
     assert capsys.readouterr().out == "images  class\n     8  a\\nb\n     8  owl\n"

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from bench.scenario import random_backbone
 from engine import Learner, Settings
-from engine.heads.calibration import Calibration
+from engine.heads.calibration import CAUTION, Calibration
 from engine.methods.registry import resolve
 from engine.model.held_out import NEVER, deal
 from engine.model.learner import runtime_for
@@ -81,14 +81,14 @@ def test_calibration_finds_the_law_that_drew_the_labels(sharpness):
     for part in zip(scores.chunk(5), labels.chunk(5), strict=True):
         calibration.add(*part)
     verdict = calibration(scores)
-    assert (verdict.probabilities - (sharpness * scores).softmax(1)).abs().max() < 0.04
+    assert (verdict.probabilities - (CAUTION * sharpness * scores).softmax(1)).abs().max() < 0.04
     assert 0.95 <= verdict.known.double().mean() < 0.975
 
 
 def test_no_mistake_among_few_images_does_not_make_it_certain():
     scores, calibration = torch.eye(2).repeat(10, 1), Calibration()
     calibration.add(scores, scores.argmax(1))
-    assert calibration(scores).probabilities.max().item() == pytest.approx(1 - 1 / 20, abs=0.005)
+    assert calibration(scores).probabilities.max().item() == pytest.approx(1 / (1 + 19**-CAUTION), abs=0.005)
 
 
 @given(st.lists(st.integers(1, 12), min_size=1, max_size=6), st.integers(1, 4), st.integers(0, 99))
