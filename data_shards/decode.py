@@ -10,10 +10,14 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
+from data_shards.depth import shallow_colour, shallow_grey
 from data_shards.errors import ShardError
+from data_shards.limits import Allowance
+from data_shards.mending import mended
 
-MAX_SHORT_SIDE = 512
+MAX_SHORT_SIDE, MAX_LONG_SIDE = 512, 16_384
 MAX_PIXELS = 160_000_000
+_DECODING = Allowance(64_000_000)  # the pixels that all threads hold at full size
 
 with contextlib.suppress(ImportError):  # the `heic` extra
     import pillow_heif
@@ -83,16 +87,35 @@ def to_picture(image: Image.Image) -> Image.Image:
 
 def _load(data: bytes) -> tuple[Image.Image, str]:
     try:
+        return _load_strictly(data)
+    except ShardError:
+        with contextlib.suppress(ShardError):
+            readings = [_load_strictly(other) for other in mended(data)]
+            if len({picture.tobytes() for picture, _ in readings}) == 1:
+                return readings[0]
+        raise
+
+
+def _load_strictly(data: bytes) -> tuple[Image.Image, str]:
+    def opened() -> ImageFile.ImageFile:
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        image.decodermaxblock = len(data)  # one call into the codec, so the GIL changes hands once
+        return image
+
+    try:
         if (plain := _plain_png(data)) is not None:
             return plain, "png"
-        image: ImageFile.ImageFile = Image.open(io.BytesIO(data), formats=_FORMATS)
-        if image.width * image.height > MAX_PIXELS:
+        image = opened()
+        size, pixels = _capped(image.size), image.width * image.height
+        if pixels > MAX_PIXELS:
             raise ShardError(_TOO_LARGE)
-        image.decodermaxblock = len(data)  # one call into the codec, so the GIL changes hands once
-        size = _capped(image.size)
         # A large JPEG is decoded at 1/2, 1/4 or 1/8 scale; the box is the picture's exact extent at that scale.
         draft = image.draft(None, size) if size != image.size and image.format in ("JPEG", "MPO") else None
-        return _finish(image, size, draft[1] if draft else None), EXTENSIONS[str(image.format)]
+        with _DECODING.borrowed(pixels if image.info.get("progressive") else image.width * image.height):
+            picture = _finish(shallow_colour(image, opened), size, draft[1] if draft else None)
+            extension = EXTENSIONS[str(image.format)]
+            del image  # before another thread takes its place
+        return picture, extension
     except (ShardError, MemoryError):
         raise
     except Image.DecompressionBombError:
@@ -124,7 +147,13 @@ def _plain_png(data: bytes) -> Image.Image | None:
 
 def _capped(size: tuple[int, int]) -> tuple[int, int]:
     scale = min(1.0, MAX_SHORT_SIDE / min(size))
-    return round(size[0] * scale), round(size[1] * scale)
+    return shortened(round(size[0] * scale), round(size[1] * scale))
+
+
+def shortened(one: int, other: int) -> tuple[int, int]:
+    """The sides of a picture, with the longer one capped."""
+    scale = min(1.0, MAX_LONG_SIDE / max(one, other))
+    return max(1, round(one * scale)), max(1, round(other * scale))
 
 
 def _finish(image: Image.Image, size: tuple[int, int], box: tuple[float, float, float, float] | None) -> Image.Image:
@@ -145,21 +174,9 @@ def _orientation(image: Image.Image) -> Image.Transpose | None:
 
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
-        image = _to_8_bits(image)
+        image = shallow_grey(image)
     if image.has_transparency_data:
-        over = image.convert("RGBA")
+        over = image if image.mode == "RGBA" else image.convert("RGBA")
         image = Image.new("RGB", over.size, "white")
         image.paste(over, mask=over)
     return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Scale deep greyscale, which Pillow's own conversion would clip at 255."""
-    values = np.asarray(image)
-    white = 1 if image.mode == "F" else 65535
-    if (image.mode == "I" and image.format == "TIFF") or not 0 <= values.min() <= values.max() <= white:
-        raise ShardError("signed or 32-bit pixels with no fixed white level; save it with 8 or 16 unsigned bits")
-    grey = np.rint(values * np.float32(255 / white)).astype(np.uint8)
-    if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = 255
-    return Image.fromarray(grey)

@@ -11,14 +11,16 @@ from pathlib import Path
 
 import numpy as np
 
+from data_shards.decode import MAX_LONG_SIDE, shortened
 from data_shards.errors import ShardError
 from data_shards.files import leaves_folder, write_whole
-from data_shards.text import counted
+from data_shards.text import counted, some_of, visible
 
 FORMAT_VERSION = 1
 INDEX_FILE = "index.json"
 TABLE_FILE = "samples.npy"
 SPLITS = ("train", "test")
+CLASSES_SHOWN = 8
 REPAIR = "copy or pack the set again"
 
 SAMPLE = np.dtype(
@@ -83,6 +85,10 @@ class ShardSet:
                 raise ShardError(f"{tar} has {size:,} bytes, but the index says {shard.bytes:,}; {REPAIR}")
         return shards
 
+    def summary(self) -> str:
+        """With its first classes, so that a misreading shows."""
+        return f"{visible(self)}\nclasses: {some_of(self.classes, CLASSES_SHOWN)}"
+
     def __str__(self) -> str:
         size = sum(shard.bytes for shard in self.shards)
         return (
@@ -134,6 +140,8 @@ def _load(folder: Path, home: Path) -> ShardSet:
     classes = tuple(index["classes"])
     if not all(isinstance(name, str) for name in classes) or len(set(classes)) < len(classes):
         raise ValueError("class names must be distinct strings")
+    if list(classes) != sorted(classes):
+        raise ValueError("its classes are out of order, which would relabel the images")
     shards = tuple(Shard(**entry) for entry in index["shards"])
     for shard in shards:
         if leaves_folder(shard.name):
@@ -151,6 +159,8 @@ def _load(folder: Path, home: Path) -> ShardSet:
         or (table["offset"] + table["size"] > np.array([shard.bytes for shard in shards])[table["shard"]]).any()
     ):
         raise ValueError(f"its classes or shards disagree with {TABLE_FILE}")
+    for row in np.flatnonzero(np.maximum(table["height"], table["width"]) > MAX_LONG_SIDE):  # as older sets list them
+        table["height"][row], table["width"][row] = shortened(*table[["height", "width"]][row].tolist())
     train, test = (table[table["split"] == split] for split in range(len(SPLITS)))
     digest = hashlib.sha256(json.dumps(index, sort_keys=True).encode()).hexdigest()
     return ShardSet(folder, classes, shards, train, test, digest, index.get("layout_sha256"))

@@ -75,7 +75,7 @@ class Command:
 
 def _run(command: Command) -> None:
     shards = pack(**vars(command))
-    print(shards if len(shards.test) else f"{shards}; with no test images, training will evaluate nothing")
+    print(shards.summary() + "\nwith no test images, training will evaluate nothing" * (not len(shards.test)))
 
 
 def main(args: Sequence[str] | None = None, prog: str = "python -m data_shards.pack") -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from webdataset.tariterators import tar_file_iterator
 
 from data_shards._sources.check import read_checked
-from data_shards._sources.folders import IMAGE_SUFFIXES
+from data_shards._sources.walk import IMAGE_SUFFIXES
 from data_shards.errors import ShardError
 from data_shards.files import read_at
 from data_shards.index import REPAIR, ShardSet

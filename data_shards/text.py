@@ -1,6 +1,7 @@
 """Names of files and classes, as they may be shown on a terminal or in one field of a line."""
 
 import unicodedata
+from collections.abc import Sequence
 
 _CONTROLS = (*range(0x20), *range(0x7F, 0xA0), 0x2028, 0x2029)  # the last two also end a line
 _ESCAPES = {code: repr(chr(code))[1:-1] for code in _CONTROLS}
@@ -22,6 +23,10 @@ def cell(text: str) -> str:
     """For a CSV field, which may hold tabs and newlines. A leading apostrophe keeps it from being read as a formula."""
     formula = text.startswith(("\t", "\r", "\n")) or unicodedata.normalize("NFKC", text).lstrip().startswith(_SIGNS)
     return "'" * formula + text.translate(_CELL_ESCAPES)
+
+
+def some_of(names: Sequence[str], shown: int = 5) -> str:
+    return ", ".join(map(repr, names[:shown])) + (f" and {len(names) - shown} more" if len(names) > shown else "")
 
 
 def counted(number: int, one: str, many: str | None = None) -> str:

@@ -9,7 +9,7 @@ from typing import Annotated
 from tyro.conf import Positional, arg
 
 from data_shards import cli
-from data_shards._sources.listing import class_name
+from data_shards._sources.names import class_name
 from data_shards.files import why_not_new
 from data_shards.text import visible
 from engine.cli.use import say

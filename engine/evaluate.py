@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Literal
 from tyro.conf import FlagCreatePairsOff
 
 from data_shards import cli
-from data_shards.text import visible
+from data_shards.text import some_of, visible
 from engine.cli.use import InferenceFlags, say
 from engine.errors import NacreError
 from engine.model.sources import as_shards
-from engine.store.results import percent, some_of
+from engine.store.results import percent
 
 if TYPE_CHECKING:
     from engine.model.learner import Evaluation

@@ -125,7 +125,7 @@ def learn(command: Command) -> None:
     if saved and command.out.resolve().is_relative_to(saved.folder.resolve()):
         raise NacreError(f"--out must lie outside --from {saved.folder}, which is left untouched")
     with as_shards(command.source, True, skip_bad=command.skip_bad, near=command.out) as shards:
-        say(visible(shards))
+        say(shards.summary())
         learner = _learner(command, saved)
         fresh = learner.unlearnt(shards, shards.classes)
         learnt = np.concatenate([learner.model.seen[:, 0], fingerprints(shards, shards.train)])

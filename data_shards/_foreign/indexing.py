@@ -14,7 +14,7 @@ from tyro.conf import FlagCreatePairsOff
 
 from data_shards._foreign.layout import Tar, choose, class_names, list_tars, tar_names
 from data_shards._foreign.scan import Sample, guess_label, scan
-from data_shards._sources.listing import HOLDOUT, Entry, check_classes, check_holdout, hold_out
+from data_shards._sources.listing import HOLDOUT, Entry, check_classes, check_holdout, split_up
 from data_shards.errors import ShardError
 from data_shards.files import cache_folder, locked, sha256
 from data_shards.index import INDEX_FILE, SAMPLE, SPLITS, Shard, ShardSet, write_index
@@ -124,8 +124,7 @@ def _table(
         for sample in found
     ]
     check_classes(entries)
-    if entries[0].split is None:
-        entries = hold_out(entries, choices.holdout, choices.seed)
+    entries = split_up(entries, [each.content for found in samples for each in found], choices.holdout, choices.seed)
     labels = {name: label for label, name in enumerate(classes)}
     placed = ((shard, sample) for shard, found in enumerate(samples) for sample in found)
     rows = [

@@ -9,9 +9,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
-from data_shards._sources.listing import TEST_NAMES, TRAIN_NAMES, class_name, is_clutter
+from data_shards._sources.names import TEST_NAMES, TRAIN_NAMES, class_name, is_clutter
 from data_shards.errors import ShardError
 from data_shards.files import leaves_folder
+from data_shards.limits import read_text
 
 log = logging.getLogger(__name__)
 
@@ -115,9 +116,6 @@ def class_names(folder: Path) -> list[str]:
     path = folder / NAMES_FILE
     if not path.exists():
         return []
-    try:
-        names = [class_name(line.strip()) for line in path.read_text(encoding="utf-8-sig").rstrip().split("\n")]
-    except UnicodeDecodeError:
-        raise ShardError(f"{path} is not UTF-8 text") from None
+    names = [class_name(line.strip()) for line in re.split("\r\n?|\n", read_text(path).rstrip())]
     uses = Counter(names)
     return [name if name and uses[name] == 1 else f"{name} ({number})".strip() for number, name in enumerate(names)]

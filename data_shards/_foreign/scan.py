@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from data_shards._sources.folders import IMAGE_SUFFIXES
-from data_shards._sources.listing import class_name, is_clutter
+from data_shards._sources.names import class_name, is_clutter
+from data_shards._sources.walk import IMAGE_SUFFIXES
 from data_shards.decode import probe
 from data_shards.errors import ShardError
 from data_shards.files import read_at
@@ -32,6 +32,7 @@ class Sample(NamedTuple):
     crc32: int
     height: int
     width: int
+    content: tuple[int, int]  # the image's own CRC and length
 
 
 def guess_label(path: Path) -> str | None:
@@ -65,9 +66,10 @@ def scan(path: Path, label: str, names: Sequence[str]) -> tuple[list[Sample], li
                     raise ShardError(f"{len(images)} images, where one is needed")
                 name = _class_of(_label(tar, parts, label), names)
                 member, end = parts[images[0]]
-                _, height, width = probe(_content(tar, member))
+                _, height, width = probe(data := _content(tar, member))
                 records = read_at(file, member.offset, end - member.offset)
-                good.append(Sample(key, name, member.offset, len(records), zlib.crc32(records), height, width))
+                place, content = (member.offset, len(records), zlib.crc32(records)), (zlib.crc32(data), len(data))
+                good.append(Sample(key, name, *place, height, width, content))
             except ShardError as error:
                 bad.append(f"{path}, sample {key!r}: {error}")
     return good, bad

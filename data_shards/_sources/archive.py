@@ -7,12 +7,12 @@ import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from data_shards._sources.folders import find_images
-from data_shards._sources.listing import TEST_NAMES, TRAIN_NAMES
 from data_shards.errors import ShardError
 from data_shards.files import leaves_folder
+from data_shards.limits import Expansion
 from data_shards.tars import members
 
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tbz", ".tar.xz", ".txz")
@@ -23,17 +23,22 @@ _UNREADABLE = (RuntimeError, ValueError, KeyError)
 _UTF8_FLAG, _WINDOWS = 0x800, 0  # a zip member's flag bit, and its `create_system`
 
 
-def unpack(archive: Path, folder: Path) -> Path:
-    """Unpack into `folder`, and give the folder in it that holds the splits or classes."""
+def unpack(archive: Path, folder: Path) -> None:
+    expansion = Expansion(archive, archive.stat().st_size, folder)
     try:
         if archive.suffix.lower() == ".zip":
             with zipfile.ZipFile(archive) as zipped:
                 infos = [info for info in map(_as_unzipped, zipped.infolist()) if info.filename != "/"]
+                for info in infos:
+                    expansion.add(info.file_size)
                 _check_names(archive, [(info.filename, info.is_dir()) for info in infos])
                 zipped.extractall(folder, infos)
         else:
             with tarfile.open(archive) as tar:
-                listed = [member for member, _ in members(tar)]
+                listed = []
+                for member, _ in members(tar):  # each header is read before its data
+                    expansion.add(member.size)
+                    listed.append(member)
                 _check_names(archive, [(member.name, member.isdir()) for member in listed])
                 for member in listed:
                     if not (member.isreg() or member.isdir() or member.islnk()) or leaves_folder(member.linkname):
@@ -42,19 +47,12 @@ def unpack(archive: Path, folder: Path) -> Path:
     except (*_DAMAGE, *_UNREADABLE) as error:
         raise ShardError(f"{archive} cannot be unpacked ({' '.join(str(error).split())})") from error
 
-    paths = [path.relative_to(folder).parts for path in find_images(folder)]
-    # Step into wrapping folders: those that hold every image, in subfolders, and are no split.
-    while len({parts[0] for parts in paths}) == 1 and max(map(len, paths)) > 2:
-        if paths[0][0].lower() in TRAIN_NAMES + TEST_NAMES:
-            break
-        folder, paths = folder / paths[0][0], [parts[1:] for parts in paths]
-    return folder
-
 
 def _as_unzipped(info: zipfile.ZipInfo) -> zipfile.ZipInfo:
-    """A name of no stated encoding keeps its bytes, and is then judged like any folder's."""
+    """A name of no stated encoding is CP437, as the format says. But macOS and Linux write UTF-8 there."""
     if not info.flag_bits & _UTF8_FLAG:
-        info.filename = os.fsdecode(info.orig_filename.encode("cp437"))
+        with suppress(UnicodeDecodeError):
+            info.filename = info.orig_filename.encode("cp437").decode()
     if info.create_system == _WINDOWS:
         info.filename = info.filename.replace("\\", "/")
     return info

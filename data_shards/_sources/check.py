@@ -11,16 +11,19 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from data_shards._sources.folders import read_image_file
 from data_shards._sources.listing import Entry
-from data_shards.decode import probe
+from data_shards._sources.walk import UNSUPPORTED_SUFFIXES
+from data_shards.decode import has_image_header, probe
 from data_shards.errors import ShardError
+from data_shards.limits import MAX_FILE_BYTES, Allowance
 from data_shards.text import visible
 from data_shards.threads import thread_pool
 
 log = logging.getLogger(__name__)
 
 _TINY_BYTES = 6000
+_SNIFFED_BYTES = 30_000_000  # a larger file must start like an image before it is read
+_READING = Allowance(500_000_000)  # the bytes that all threads hold
 _QUEUED = 4096  # jobs at a time: a million futures would take gigabytes
 
 
@@ -31,6 +34,7 @@ class Facts(NamedTuple):
     height: int
     width: int
     crc32: int
+    size: int  # in bytes
 
 
 def check_images(entries: Sequence[Entry], *, skip_bad: bool, workers: int | None, progress: bool) -> dict[str, Facts]:
@@ -54,6 +58,24 @@ def check_images(entries: Sequence[Entry], *, skip_bad: bool, workers: int | Non
     return good
 
 
+@contextlib.contextmanager
+def image_file(path: Path) -> Iterator[bytes]:
+    """Its bytes. Raises a ShardError that gives the reason; the caller knows the file's name."""
+    try:
+        if not path.is_file():
+            raise ShardError("no such file")
+        if path.name.lower().endswith(UNSUPPORTED_SUFFIXES):  # a raw photo would open as a TIFF of its thumbnail
+            raise ShardError("unsupported format; convert it to JPEG or PNG")
+        if (size := path.stat().st_size) > MAX_FILE_BYTES:
+            raise ShardError(f"more than {MAX_FILE_BYTES:,} bytes; scale it down")
+        if size > _SNIFFED_BYTES and not has_image_header(path):
+            raise ShardError("not an image in a supported format")
+        with _READING.borrowed(size):
+            yield path.read_bytes()
+    except OSError as error:
+        raise ShardError(str(error.strerror)) from error
+
+
 def read_checked(path: str, crc32: int) -> bytes:
     """The file as it was when it was checked."""
     data = Path(path).read_bytes()
@@ -73,8 +95,10 @@ def _check_all(entries: Sequence[Entry], pool: Executor) -> Iterator[Facts | str
 def _check(entry: Entry) -> Facts | str:
     """The file's facts, or why it cannot be packed."""
     try:
-        data = read_image_file(Path(entry.path))
-        return "not in a class folder" if entry.label is None else Facts(*probe(data), zlib.crc32(data))
+        with image_file(Path(entry.path)) as data:
+            if entry.label is None:
+                return "not in a class folder, and no label is given"
+            return Facts(*probe(data), zlib.crc32(data), len(data))
     except ShardError as error:
         return str(error)
 

@@ -10,7 +10,7 @@ from data_shards.index import SPLITS
 NAME = "cifar100"
 
 
-def write_cifar100(folder: Path) -> Path:
+def write_cifar100(folder: Path) -> None:
     """Write `folder`/{train,test}/CLASS/*.png. The download stays in the user's cache."""
     from torchvision.datasets import CIFAR100
 
@@ -27,4 +27,3 @@ def write_cifar100(folder: Path) -> Path:
             (folder / split / name).mkdir(parents=True)
         for number, (image, label) in enumerate(dataset):
             image.save(folder / split / dataset.classes[label] / f"{number:05}.png")
-    return folder

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from data_shards._sources import archive, cifar
+from data_shards._sources import archive, cifar, parquet
 from data_shards._sources.check import Facts, check_images
-from data_shards._sources.folders import list_folder
-from data_shards._sources.listing import Entry, check_classes, hold_out
-from data_shards._sources.manifest import list_csv
+from data_shards._sources.layout import list_folder, list_table
+from data_shards._sources.listing import Entry, check_classes, split_up
+from data_shards._sources.walk import Tree
 from data_shards.errors import ShardError
 from data_shards.files import naming
 
@@ -18,7 +18,11 @@ log = logging.getLogger(__name__)
 
 
 def is_source(source: Path) -> bool:
-    return source.exists() or str(source) == cifar.NAME
+    return source.exists() or str(source) == cifar.NAME or _on_hub(source)
+
+
+def _on_hub(source: Path) -> bool:
+    return source.parts[:1] == ("hf:",)
 
 
 def require_source(source: Path) -> None:
@@ -31,29 +35,58 @@ def checked(
     source: Path, near: Path, *, holdout: float, seed: int, skip_bad: bool, workers: int | None, progress: bool
 ) -> Iterator[tuple[list[Entry], dict[str, Facts]]]:
     """The good images, and their facts by path. An archive is unpacked, for the time being, on the disk of `near`."""
-    with _as_files(source, near) as files:
-        entries = list_folder(files) if files.is_dir() else list_csv(files)
+    with _listed(source, near) as entries:
         check_classes(entries)
         facts = check_images(entries, skip_bad=skip_bad, workers=workers, progress=progress)
         good = [entry for entry in entries if entry.path in facts]
         check_classes(good)
         if lost := sorted({entry.label for entry in entries if entry.label} - {entry.label for entry in good}):
             log.warning("classes left out, with no good image: %s", ", ".join(map(repr, lost)))
-        yield hold_out(good, holdout, seed) if good[0].split is None else good, facts
+        yield split_up(good, [facts[entry.path] for entry in good], holdout, seed), facts
 
 
 @contextmanager
-def _as_files(source: Path, target: Path) -> Iterator[Path]:
-    """The source as a folder or a CSV file."""
-    if source.is_dir() or (source.exists() and not source.name.lower().endswith(archive.SUFFIXES)):
-        yield source
-        return
-    with tempfile.TemporaryDirectory(prefix=".packing-", dir=next(filter(Path.exists, target.parents))) as scratch:
-        folder = Path(scratch, source.name)
-        folder.mkdir()
-        try:
-            with naming(target.parent):
-                files = archive.unpack(source, folder) if source.exists() else cifar.write_cifar100(folder)
-            yield files
-        except ShardError as error:  # name the files as the user knows them
-            raise ShardError(str(error).replace(str(folder), str(source))) from error
+def _listed(source: Path, near: Path) -> Iterator[list[Entry]]:
+    tree, name = Tree(source), source.name.lower()
+    if source.is_dir() and not _parquet_files(tree):
+        yield list_folder(tree, archived=False)
+    elif source.is_file() and not name.endswith((*archive.SUFFIXES, parquet.SUFFIX)):
+        yield list_table(source)
+    else:
+        with tempfile.TemporaryDirectory(prefix=".packing-", dir=next(filter(Path.exists, near.parents))) as scratch:
+            unpacked, images = Path(scratch, "unpacked"), Path(scratch, "images")
+            unpacked.mkdir()
+            images.mkdir()
+            try:
+                with naming(near.parent):
+                    entries = _written_out(tree, unpacked, images)
+                yield entries
+            except ShardError as error:  # name the files as the user knows them
+                message = str(error).replace(str(unpacked), str(source))
+                raise ShardError(
+                    message.replace(str(images), str(source.parent if source.is_file() else source))
+                ) from error
+
+
+def _parquet_files(tree: Tree) -> list[Path]:
+    """Unless they only accompany image files."""
+    files = [file for file in tree.tables if file.suffix.lower() == parquet.SUFFIX]
+    return files if files and all(len(parts) == 1 for parts in tree.images) else []
+
+
+def _written_out(tree: Tree, unpacked: Path, images: Path) -> list[Entry]:
+    source = tree.root
+    if source.suffix.lower() == parquet.SUFFIX and source.is_file():
+        return parquet.list_parquet(source.parent, [source], images)
+    if not source.is_dir():
+        if source.exists():
+            archive.unpack(source, unpacked)
+        elif _on_hub(source):
+            from data_shards._remote.mirror import download_parquet
+
+            download_parquet("hf://" + "/".join(source.parts[1:]), unpacked)
+        else:
+            cifar.write_cifar100(unpacked)
+        tree = Tree(unpacked)
+    files = _parquet_files(tree)
+    return parquet.list_parquet(tree.root, files, images) if files else list_folder(tree, archived=True)

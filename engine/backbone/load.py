@@ -16,6 +16,7 @@ from timm.layers import Attention, Mlp, PatchEmbed
 from timm.models.vision_transformer import Block, VisionTransformer, checkpoint_filter_fn
 from torch import Tensor, nn
 
+from engine.backbone.weights import read_weights
 from engine.errors import NacreError
 
 SUPPORTED = "Nacre runs plain ViTs, DeiT without a distillation token, and DINOv2 Small to Large"
@@ -68,7 +69,8 @@ def load_pretrained(name: str, image_size: int | None, weights: Path | Mapping[s
     if side % patch:
         raise NacreError(f"--image-size {side} is not a multiple of {name}'s {patch}-pixel patches")
     source = f"--weights {weights}" if isinstance(weights, Path) else f"the weights of {name}"
-    state = _download(name, model) if weights is None else _read(weights) if isinstance(weights, Path) else weights
+    state = _download(name, model) if weights is None else weights
+    state = read_weights(state, name) if isinstance(state, Path) else state
     try:
         # Another library's layout has no `pos_embed`, and counts as read once timm has converted it.
         loaded = _without_head(state if "pos_embed" in state else checkpoint_filter_fn(dict(state), model))
@@ -88,7 +90,7 @@ def _download(name: str, model: Any) -> Mapping[str, Tensor]:
     if not repository:
         raise NacreError(f"timm has no weights for {name}; give a file with --weights")
     if isinstance(cached := try_to_load_from_cache(repository, "model.safetensors"), str):
-        return _read(Path(cached))  # with no wait for the network, and whatever the hub holds by now
+        return read_weights(Path(cached), name)  # with no wait for the network, and whatever the hub holds by now
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # it reports each retry
     try:
         return timm.models.load_state_dict_from_hf(repository)
@@ -97,16 +99,6 @@ def _download(name: str, model: Any) -> Mapping[str, Tensor]:
             f"cannot download {repository} from huggingface.co ({type(error).__name__}); "
             "check the network, or give a local file with --weights"
         ) from error
-
-
-def _read(path: Path) -> Mapping[str, Tensor]:
-    if not path.is_file():
-        raise NacreError(f"--weights {path} is not a file")
-    logging.getLogger("timm").setLevel(logging.CRITICAL)
-    try:
-        return timm.models.load_state_dict(str(path))  # safetensors, or tensors alone from a PyTorch file
-    except Exception as error:  # each format has its own errors
-        raise NacreError(f"--weights {path} is not a safetensors or PyTorch file of tensors") from error
 
 
 def _check_architecture(name: str, model: Any) -> None:

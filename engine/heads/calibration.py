@@ -45,7 +45,7 @@ class Calibration(nn.Module):
         self.refresh()
 
     def refresh(self) -> None:
-        """The softmax fits where it is as sure, on average, as it was right. One mistake is added, for small samples."""
+        """The softmax fits where it is as sure, on average, as it was right, with one mistake added for few images."""
         self.sharpness = CAUTION * float(SHARPNESS[(self.excess + 1).abs().argmin()])
         missed = (1 - RECALL) * self.histogram.sum()
         self.threshold = 2 * int(torch.searchsorted(self.histogram.cumsum(0), missed)) / BINS - 1

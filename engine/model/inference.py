@@ -14,7 +14,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from data_shards._sources.folders import find_images, read_image_file
+from data_shards._sources.check import image_file
+from data_shards._sources.walk import find_images
 from data_shards.decode import decode, to_picture
 from data_shards.errors import ShardError
 from data_shards.threads import thread_pool
@@ -149,7 +150,8 @@ def _read(item: _Item) -> np.ndarray | Unreadable:
     if not isinstance(item, Path):
         return item
     try:
-        return decode(read_image_file(item))
+        with image_file(item) as data:
+            return decode(data)
     except ShardError as error:
         return Unreadable(item, str(error))
 

@@ -11,6 +11,7 @@ import numpy as np
 from data_shards.files import replacing, why_not_new
 from data_shards.index import ShardSet
 from data_shards.locate import without_credentials
+from data_shards.text import some_of
 from engine.backbone.load import load_pretrained
 from engine.data.fingerprints import unseen
 from engine.data.tasks import Task, class_order, select
@@ -25,7 +26,7 @@ from engine.runtime.device import Runtime
 from engine.settings import ORDER_SEED, Hardware, Settings, nest
 from engine.store import metrics
 from engine.store.record import Backbone, Record, TaskRecord
-from engine.store.results import some_of, versions
+from engine.store.results import versions
 from engine.store.saved import BACKBONE_FILE, SavedModel, write_backbone, write_model
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from data_shards.text import some_of
 from engine.backbone.load import Pretrained
 from engine.backbone.vit import FrozenViT
 from engine.data.fingerprints import fingerprints
@@ -29,7 +30,6 @@ from engine.runtime.device import Runtime
 from engine.settings import Settings
 from engine.store import metrics
 from engine.store.record import Lesson
-from engine.store.results import some_of
 from engine.store.saved import CALIBRATION, SEEN
 
 

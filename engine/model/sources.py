@@ -21,7 +21,7 @@ def as_shards(
     """The options are `open_loose`'s, for a source that is not packed."""
     if isinstance(source, ShardSet):
         yield source
-    elif is_source(Path(source)) and not holds_shards(Path(source)):
+    elif "://" not in os.fspath(source) and is_source(Path(source)) and not holds_shards(Path(source)):
         with open_loose(Path(source), holdout=holdout, skip_bad=skip_bad, progress=progress, near=near) as shards:
             yield shards
     else:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from importlib.metadata import distributions
 from typing import Any
 
+from data_shards.text import some_of
 from engine.settings import COMMON
 from engine.store import metrics
 from engine.store.record import Record, TaskRecord
@@ -63,10 +64,6 @@ def results_of(record: Record) -> dict[str, Any]:
 
 def percent(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.2f}%"
-
-
-def some_of(names: Sequence[str], shown: int = 5) -> str:
-    return ", ".join(map(repr, names[:shown])) + (f" and {len(names) - shown} more" if len(names) > shown else "")
 
 
 def task_line(number: int, total: int, classes: int, task: TaskRecord) -> str:

@@ -1,6 +1,6 @@
 import pytest
 
-from data_shards._sources.folders import find_images
+from data_shards._sources.walk import find_images
 from data_shards.errors import ShardError
 from data_shards.pack import pack
 from tests.data_shards.helpers import contents, put
