@@ -14,6 +14,7 @@ import tyro
 
 from data_shards.errors import ShardError
 from data_shards.text import visible_lines
+from data_shards.threads import ABANDONED
 
 
 class _Warnings(logging.Formatter):
@@ -64,5 +65,6 @@ def start(main: Callable[[], None]) -> None:
 
 
 def _fail(message: str, status: int) -> NoReturn:
+    ABANDONED.set()
     print(f"error: {visible_lines(message)}", file=sys.stderr)
     raise SystemExit(status)

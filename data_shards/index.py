@@ -5,9 +5,11 @@ import io
 import json
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
@@ -47,6 +49,19 @@ class Shard:
     sha256: str
 
 
+class Streamed(Protocol):
+    """The server of a set whose tars need not be in its folder."""
+
+    def records(self, samples: np.ndarray) -> list[bytes]:
+        """Each sample's checked byte range."""
+
+    def prefetch(self, samples: np.ndarray) -> None:
+        """Says that these will soon be read, in this order."""
+
+    def download(self) -> None:
+        """Puts all the tars into the set's folder."""
+
+
 @dataclass(frozen=True, eq=False)
 class ShardSet:
     """An indexed dataset. `train` and `test` have one `SAMPLE` row per image; `digest` identifies the data."""
@@ -59,6 +74,7 @@ class ShardSet:
     digest: str
     layout: str | None  # for tars from elsewhere, a digest of their list and class names when they were indexed
     files: tuple[str, ...] = ()  # in place of shards, if nothing was packed: a sample's offset is a place in this list
+    remote: Streamed | None = None
     fingerprints: dict[tuple[int, int], int] = field(default_factory=dict)  # those found so far, by shard and offset
 
     @property
@@ -124,8 +140,21 @@ def write_index(
 
 def read_index(folder: Path, home: Path) -> ShardSet:
     """Load and check the index in `home` of the shards in `folder`, which need not be there yet."""
-    try:
+    with _reading(home):
         return _load(folder, home)
+
+
+def table_bytes(home: Path) -> int:
+    """The most that the `TABLE_FILE` can have, by the `INDEX_FILE` in `home`."""
+    with _reading(home):
+        samples = sum(shard["samples"] for shard in json.loads((home / INDEX_FILE).read_bytes())["shards"])
+        return 4096 + samples * SAMPLE.itemsize
+
+
+@contextmanager
+def _reading(home: Path) -> Iterator[None]:
+    try:
+        yield
     except (ValueError, KeyError, TypeError, EOFError) as error:
         raise ShardError(f"{home / INDEX_FILE} is damaged ({type(error).__name__}: {error}); {REPAIR}") from error
 

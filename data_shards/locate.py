@@ -1,5 +1,6 @@
 """From what the user typed to a set on local files."""
 
+import dataclasses
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -8,23 +9,29 @@ from data_shards._foreign.layout import list_tars, tar_names
 from data_shards.errors import ShardError
 from data_shards.index import INDEX_FILE, TABLE_FILE, ShardSet, is_index
 
+DISK_CACHE_GB = 20.0
 
-def open_shards(location: str, choices: Choices | None = None) -> ShardSet:
-    """The set in a folder or at a URL. It is downloaded and indexed as needed, once for all the processes that ask.
+
+def open_shards(location: str, choices: Choices | None = None, disk_cache_gb: float = DISK_CACHE_GB) -> ShardSet:
+    """The set in a folder or at a URL. It is fetched and indexed as needed, once for all the processes that ask.
 
     With `choices`, tars from elsewhere are indexed anew.
     """
-    where = without_credentials(location)
+    where, folder, shards = without_credentials(location), Path(location), None
     if "://" in location:
-        from data_shards._remote.mirror import mirror  # imports fsspec, which local sets need not wait for
+        # Local sets need not wait for these imports.
+        from data_shards._remote.cache import DiskCache
+        from data_shards._remote.mirror import download_unindexed, fetch_index
+        from data_shards._remote.ranges import Ranges
         from data_shards._remote.remote import Remote
 
-        folder = mirror(Remote(location, where), choices)
-    else:
-        folder = Path(location)
-    if _is_foreign(folder):
+        if shards := fetch_index(remote := Remote(location, where)):
+            shards = dataclasses.replace(shards, remote=Ranges(remote, shards, DiskCache(disk_cache_gb * 1e9)))
+        else:
+            folder = download_unindexed(remote, choices)
+    if not shards and _is_foreign(folder):
         return open_foreign(folder, choices, where)
-    shards = ShardSet.open(folder)
+    shards = shards or ShardSet.open(folder)
     if choices:
         raise ShardError(f"{where} comes with its own index, which is never replaced; use it as it is")
     return shards

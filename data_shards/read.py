@@ -20,7 +20,7 @@ def read_images(shards: ShardSet, samples: np.ndarray) -> list[bytes]:
     if shards.files:
         return [read_checked(shards.files[place], crc) for place, crc in samples[["offset", "crc32"]].tolist()]
     # Each sample's byte range holds whole tar records, so any selection of them, joined, is a tar stream.
-    stream = io.BytesIO(b"".join(_read_records(shards, samples)))
+    stream = io.BytesIO(b"".join(shards.remote.records(samples) if shards.remote else _read_records(shards, samples)))
     members = tar_file_iterator(stream, skip_meta=None, select_files=lambda name: name.lower().endswith(IMAGE_SUFFIXES))
     images = [member["data"] for member in members]
     if len(images) != len(samples):

@@ -16,7 +16,9 @@ from data_shards.threads import thread_pool
 
 
 def verify(shards: ShardSet) -> None:
-    """Raise a ShardError that names every shard whose SHA-256 differs from the index's."""
+    """Raise a ShardError that names every shard whose SHA-256 differs from the index's. A remote set is fetched."""
+    if shards.remote:
+        shards.remote.download()
     paths = [shards.folder / shard.name for shard in shards.shards]
     with thread_pool() as pool:
         found = list(pool.map(_sha256, paths))

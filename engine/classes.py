@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from tyro.conf import Positional, arg
+from tyro.conf import Positional, UseAppendAction, arg
 
 from data_shards import cli
 from data_shards._sources.names import class_name
@@ -16,6 +16,8 @@ from engine.cli.use import say
 from engine.errors import FlagError, NacreError
 from engine.store.saved import SavedModel
 
+Repeated = UseAppendAction[tuple[tuple[str, ...], ...]]  # so that a second use is not lost
+
 
 @dataclass(frozen=True, kw_only=True)
 class Command:
@@ -23,11 +25,11 @@ class Command:
 
     model: Annotated[Positional[Path], arg(metavar="MODEL")]
     """The folder of a model or a run, which is left untouched."""
-    rename: Annotated[tuple[str, ...], arg(metavar="OLD NEW")] = ()
+    rename: Annotated[Repeated, arg(metavar="OLD NEW")] = ()
     """Give a class another name."""
-    merge: Annotated[tuple[str, ...], arg(metavar="A B")] = ()
+    merge: Annotated[Repeated, arg(metavar="A B")] = ()
     """Make A's images part of the class B."""
-    remove: Annotated[tuple[str, ...], arg(metavar="NAME...")] = ()
+    remove: Annotated[Repeated, arg(metavar="NAME...")] = ()
     """Drop these classes."""
     out: Annotated[Path | None, arg(metavar="NEW")] = None
     """A new or empty folder for the edited model."""
@@ -38,8 +40,8 @@ class Command:
             raise FlagError(f"give --{edits[0]} or --{edits[1]}, not both")
         if bool(edits) != bool(self.out):
             raise FlagError(f"--{edits[0]} needs --out NEW" if edits else "--out needs --rename, --merge or --remove")
-        if len(self.rename or self.merge) not in (0, 2):
-            raise FlagError(f"--{edits[0]} takes two names; put one that has spaces in quotes")
+        if [len(names) for names in self.rename or self.merge] not in ([], [2]):
+            raise FlagError(f"--{edits[0]} takes two names, once; put a name that has spaces in quotes")
 
 
 def _known(typed: str, names: list[str]) -> str:
@@ -52,13 +54,13 @@ def _known(typed: str, names: list[str]) -> str:
 
 def _fates(command: Command, names: list[str]) -> dict[str, str | None]:
     if command.remove:
-        return dict.fromkeys(_known(name, names) for name in command.remove)
+        return dict.fromkeys(_known(name, names) for typed in command.remove for name in typed)
     if command.merge:
-        one, other = (_known(name, names) for name in command.merge)
+        one, other = (_known(name, names) for name in command.merge[0])
         if one == other:
             raise NacreError(f"{one!r} cannot be merged with itself")
         return {one: other}
-    old, new = _known(command.rename[0], names), class_name(command.rename[1])
+    old, new = _known(command.rename[0][0], names), class_name(command.rename[0][1])
     if new in names:
         raise NacreError(f"the model already has a class {new!r}" + "; --merge joins the two" * (new != old))
     if not new.strip() or new.encode(errors="replace").decode() != new:

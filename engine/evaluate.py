@@ -1,6 +1,7 @@
 """`python -m engine.evaluate RUN --shards DIR`"""
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
@@ -8,10 +9,12 @@ from typing import TYPE_CHECKING, Literal
 from tyro.conf import FlagCreatePairsOff
 
 from data_shards import cli
+from data_shards.locate import DISK_CACHE_GB
 from data_shards.text import some_of, visible
 from engine.cli.use import InferenceFlags, say
 from engine.errors import NacreError
 from engine.model.sources import as_shards
+from engine.settings import require_range
 from engine.store.results import percent
 
 if TYPE_CHECKING:
@@ -30,6 +33,12 @@ class Command(InferenceFlags):
     """Which images to score. A set with no test split is scored whole."""
     json: FlagCreatePairsOff[bool] = False
     """Print one JSON object instead of the table."""
+    disk_cache_gb: float = DISK_CACHE_GB
+    """Disk space for the parts of remote shards that have been read."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "", 0, math.inf, "disk_cache_gb")
 
 
 def _lines(evaluation: "Evaluation") -> Iterator[str]:
@@ -49,7 +58,7 @@ def _lines(evaluation: "Evaluation") -> Iterator[str]:
 
 
 def evaluate(command: Command) -> None:
-    with as_shards(command.shards, progress=True) as shards:
+    with as_shards(command.shards, progress=True, disk_cache_gb=command.disk_cache_gb) as shards:
         evaluation = command.load().evaluate(shards, split=command.split)
     say(json.dumps(evaluation) if command.json else "\n".join(_lines(evaluation)))
 

@@ -34,7 +34,7 @@ def export(command: Command) -> None:
     data, side = to_onnx(model), model.preprocess.size
     write_whole(out, data)
     outputs = f"scores [batch, {len(model.classes)}]"
-    outputs += ", probabilities, known_score and known" * model.calibration.ready
+    outputs += ", probabilities, known_score and known" * (not model.uncalibrated)
     say(f"{out}: images [batch, 3, {side}, {side}] to {outputs}, {len(data) / 1e6:,.1f} MB")
 
 

@@ -1,6 +1,5 @@
 """`nacre learn SOURCE --out MODEL`. PyTorch is imported only once the images have been found sound."""
 
-import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,10 +12,11 @@ from tyro.conf import FlagCreatePairsOff, Positional, arg
 from data_shards import cli
 from data_shards.files import require_writable, why_not_new
 from data_shards.index import ShardSet
+from data_shards.locate import DISK_CACHE_GB
 from data_shards.text import counted, visible
 from data_shards.threads import cores
 from engine.cli.use import say
-from engine.data.fingerprints import fingerprints
+from engine.data.fingerprints import fingerprints, unlearnt_tests
 from engine.errors import FlagError, NacreError
 from engine.model.sources import as_shards
 from engine.settings import Hardware, Settings, flag, require_range
@@ -51,11 +51,13 @@ class Command:
     """cpu, cuda or cuda:N. Default: a GPU if there is one."""
     skip_bad: FlagCreatePairsOff[bool] = False
     """List the files that cannot be read, and go on without them."""
+    disk_cache_gb: float = DISK_CACHE_GB
+    """Disk space for the parts of remote shards that have been read."""
     method: str | None = None
     """With --from: my_package.module:MyMethod, if its method is neither Nacre's own nor an installed entry point."""
 
     def __post_init__(self) -> None:
-        require_range(self, "", 0, math.inf, "epochs")
+        require_range(self, "", 0, math.inf, "epochs", "disk_cache_gb")
         require_range(self, "", 1, math.inf, "image_size")
         if self.method and not self.parent:
             raise FlagError("--method only goes with --from; `nacre train` starts a model with another method")
@@ -96,11 +98,11 @@ def _announcement(learner: "Learner", shards: ShardSet, fresh: ShardSet) -> Iter
     if leaked := len(shards.test) - len(fresh.test):
         yield f"not testing on {counted(leaked, 'image')} that the model learns or has learnt"
     if len(fresh.train):
-        schedule = model.next_schedule()
-        amount = f"adapted for up to {counted(schedule.epochs, 'epoch')}" if schedule and schedule.epochs else "frozen"
+        schedule = model.next_schedule(len(set(fresh.train["label"])), len(fresh.train))
+        amount = f"adapted for {counted(schedule.epochs, 'epoch')}" if schedule else "frozen"
         machine = "the GPU" if runtime.gpu else counted(cores(), "CPU core")
         yield f"using {model.settings.backbone}, {amount}, on {machine}"
-        seconds = expected_seconds(model, fresh)
+        seconds = expected_seconds(model, fresh, schedule)
         yield f"learning {counted(len(fresh.train), 'image')} should take about {duration(seconds)}"
 
 
@@ -124,12 +126,14 @@ def learn(command: Command) -> None:
     saved = SavedModel.open(command.parent) if command.parent else None
     if saved and command.out.resolve().is_relative_to(saved.folder.resolve()):
         raise NacreError(f"--out must lie outside --from {saved.folder}, which is left untouched")
-    with as_shards(command.source, True, skip_bad=command.skip_bad, near=command.out) as shards:
+    source = as_shards(
+        command.source, True, skip_bad=command.skip_bad, near=command.out, disk_cache_gb=command.disk_cache_gb
+    )
+    with source as shards:
         say(shards.summary())
         learner = _learner(command, saved)
-        fresh = learner.unlearnt(shards, shards.classes)
         learnt = np.concatenate([learner.model.seen[:, 0], fingerprints(shards, shards.train)])
-        fresh = dataclasses.replace(fresh, test=shards.test[~np.isin(fingerprints(shards, shards.test), learnt)])
+        fresh = unlearnt_tests(learner.unlearnt(shards, shards.classes), learnt)
         for line in _announcement(learner, shards, fresh):
             say(line)
         scores = learner.learn(fresh)
@@ -140,8 +144,7 @@ def learn(command: Command) -> None:
         say("\n".join(_outcome(metrics.estimate(scores), "test image", classes)))
     elif len(fresh.train):
         say("\n".join(_outcome(learner.history[-1]["held_out"], "held-out image", classes)))
-    if not learner.model.calibration.ready:
-        cause = "too few images could be held out" if learner.model.method.revisits else "its method has none"
+    if cause := learner.model.uncalibrated:
         say(f"its predictions have no probabilities: {cause}")
 
 

@@ -50,7 +50,7 @@ def train(typed: Typed, world: "World", opened: ExitStack) -> None:
             demo.pack_digits()
         world.collect(None)
     shards, *tests = (
-        opened.enter_context(as_shards(location, speaks, holdout=HOLDOUT))
+        opened.enter_context(as_shards(location, speaks, holdout=HOLDOUT, disk_cache_gb=command.disk_cache_gb))
         for location in (command.shards or demo.SHARDS, *command.test_shards)
     )
     plans, recipe = plan_runs(typed, shards, world.local_size, tests), RECIPES.get(command.recipe or "")

@@ -1,28 +1,35 @@
-"""CIFAR-100 (Krizhevsky, 2009) as image folders, downloaded through torchvision."""
+"""CIFAR-100 (Krizhevsky, 2009) as image folders, read through torchvision."""
 
-from http.client import HTTPException
 from pathlib import Path
 
 from data_shards.errors import ShardError
-from data_shards.files import cache_folder, locked
+from data_shards.files import cache_folder, locked, replacing
 from data_shards.index import SPLITS
 
 NAME = "cifar100"
+MOST_BYTES = 200_000_000
 
 
 def write_cifar100(folder: Path) -> None:
     """Write `folder`/{train,test}/CLASS/*.png. The download stays in the user's cache."""
     from torchvision.datasets import CIFAR100
+    from torchvision.datasets.utils import check_integrity
 
-    cache = cache_folder("downloads", NAME.encode())
+    from data_shards._remote.remote import Remote
+
+    def intact(path: Path) -> bool:
+        return bool(check_integrity(path, CIFAR100.tgz_md5))
+
+    cache, (url, _, file) = cache_folder("downloads", NAME.encode()), CIFAR100.url.rpartition("/")
     for split in SPLITS:
-        try:
-            with locked(cache):
-                dataset = CIFAR100(cache, train=split == "train", download=True)
-        except (OSError, RuntimeError, HTTPException) as error:
-            raise ShardError(
-                f"cannot download {CIFAR100.url} ({error}); try again, or put that file in {cache}"
-            ) from error
+        with locked(cache):
+            if not intact(cache / CIFAR100.filename):  # torchvision's own download has no time-out
+                try:
+                    with replacing(cache / CIFAR100.filename) as path:
+                        Remote(url, url).download(file, path, intact, MOST_BYTES)
+                except ShardError as error:
+                    raise ShardError(f"{error}; try again, or put that file in {cache}") from error
+            dataset = CIFAR100(cache, train=split == "train", download=True)
         for name in dataset.classes:
             (folder / split / name).mkdir(parents=True)
         for number, (image, label) in enumerate(dataset):

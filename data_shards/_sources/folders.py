@@ -114,7 +114,8 @@ def _split_folders(root: Path, tops: Mapping[str, Sequence[Parts]]) -> dict[str,
     nested = {top for top, inside in tops.items() if max(map(len, inside)) > 1}
     train = next((top for top in trains if top in nested), None)
     if train is None:
-        if tested and len(named) == len(tops) and (trains or len(nested) == len(tops) or tested == {()}):
+        paired = () in tested or any(named[top].decoration in tested for top in trains)
+        if tested and len(named) == len(tops) and (paired or len(nested) == len(tops)):
             raise ShardError(
                 f"{root} has {', '.join(f'{top}/' for top in tops)} but no train/ with class folders; "
                 f"if they are classes, move them into a new train/ folder. Otherwise, {_LAYOUT}"

@@ -78,6 +78,8 @@ def _tables(tree: Tree, classes: int) -> Iterator[tuple[Path, list[Row]]]:
             rows = [row._replace(split=row.split or split) for row in table.rows(classes < 2)] if table else []
             if rows and (rows[0].label or rows[0].split):
                 yield file, rows
+            elif rows and not classes and is_labelling(file.stem):
+                raise ShardError(f"{file} has no column of labels; call one of them label")
 
 
 def _about_images(tree: Tree, file: Path) -> Table | None:
@@ -153,4 +155,6 @@ def _class_names(root: Path, entries: Sequence[Entry], listed: Mapping[str, Row]
                 f"{entry.name} is in the class folder {folder!r}, but a table in {root} calls it {label!r}; "
                 "give that table instead of the folder to follow it, or move it away to follow the folders"
             )
+    if len(folders) > 1 and folders.isdisjoint(names):
+        log.warning("the classes in %s are those of its tables, not its folders", visible(root))
     return names

@@ -95,9 +95,12 @@ def _download(name: str, model: Any) -> Mapping[str, Tensor]:
     try:
         return timm.models.load_state_dict_from_hf(repository)
     except Exception as error:  # the hub's client raises its transport's errors as well as its own
+        from data_shards._remote.hub import hub_fault
+        from data_shards._remote.remote import reason
+
+        fault = hub_fault(error) or f"{reason(error)}; check the network"
         raise NacreError(
-            f"cannot download {repository} from huggingface.co ({type(error).__name__}); "
-            "check the network, or give a local file with --weights"
+            f"cannot download {repository} from huggingface.co: {fault}. A local file can be given with --weights"
         ) from error
 
 

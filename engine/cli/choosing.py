@@ -8,6 +8,7 @@ import torch
 from data_shards.index import ShardSet
 from data_shards.threads import cores
 from engine.data.decoded import decode_samples
+from engine.methods.schedule import Schedule
 from engine.model.model import Model
 
 TINY = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
@@ -22,7 +23,7 @@ def backbone_for(gpu: bool) -> str:
     return BASE if gpu else SMALL if cores() >= 4 else TINY
 
 
-def expected_seconds(model: Model, shards: ShardSet) -> float:
+def expected_seconds(model: Model, shards: ShardSet, schedule: Schedule | None) -> float:
     """To learn and test the set, from the time that a few of its images take here."""
     runtime, side, train, test = model.runtime, model.preprocess.size, len(shards.train), len(shards.test)
     batch = runtime.eval_batch_size if runtime.gpu else PROBES
@@ -36,9 +37,7 @@ def expected_seconds(model: Model, shards: ShardSet) -> float:
     with torch.no_grad(), runtime.selected():
         passing = _seconds(forward) / batch
     decoding = _seconds(lambda: decode_samples(shards, samples)) / len(samples) / cores()
-    schedule, passes = model.next_schedule(), 0.0
-    if schedule and schedule.epochs:
-        passes = 1 + STEP_PASSES * schedule.patches * schedule.for_classes_of(train / len(shards.classes)).epochs
+    passes = 1 + STEP_PASSES * schedule.patches * schedule.epochs if schedule else 0
     return (train + test) * (decoding + passing) + train * passes * passing
 
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import tyro
 
+from data_shards.locate import DISK_CACHE_GB
 from engine.errors import FlagError
 from engine.run.recipes import RECIPES
 from engine.settings import COMMON, ORDER_SEED, CommonSettings, Hardware, flatten, require_range
@@ -50,6 +51,8 @@ class TrainCommand:
     """Add the shards' classes to this run's model, which is left untouched."""
     test_shards: tuple[str, ...] = ()
     """With --from: shards whose test images cover the classes learnt earlier."""
+    disk_cache_gb: float = DISK_CACHE_GB
+    """Disk space for the parts of remote shards that have been read."""
     checkpoint_seconds: float = 300.0
     """The time between checkpoints within a task."""
     deepspeed_config: Path | None = None
@@ -59,7 +62,7 @@ class TrainCommand:
 
     def __post_init__(self) -> None:
         require_range(self, "", 1, math.inf, "tasks")
-        require_range(self, "", 0, 2**32 - 1, "order_seed", "checkpoint_seconds")
+        require_range(self, "", 0, 2**32 - 1, "order_seed", "checkpoint_seconds", "disk_cache_gb")
         if self.validation is not None and not 0 < self.validation < 1:
             raise FlagError(f"--validation is a share above 0 and below 1, such as 0.2, not {self.validation}")
         if min(self.task_sizes, default=1) < 1:

@@ -12,6 +12,7 @@ from engine.cli.flags import TrainCommand, Typed
 from engine.data import tasks
 from engine.data.budget import host_share
 from engine.data.decoded import RememberingSet
+from engine.data.fingerprints import unlearnt_tests
 from engine.data.validation import held_out
 from engine.errors import FlagError, NacreError
 from engine.methods.base import TRAINING
@@ -24,7 +25,7 @@ from engine.run.recipes import RECIPES, Recipe
 from engine.settings import Settings, flag
 from engine.store import migrate
 from engine.store.record import FORMAT_VERSION, Tasks
-from engine.store.saved import SavedModel
+from engine.store.saved import SEEN, SavedModel
 
 # What may differ from the run named by --from. Anything else would change the meaning of what that run has learnt.
 ADJUSTABLE = (*TRAINING, "retention", "loss", "seed")
@@ -66,6 +67,8 @@ def overridden(recipe: Recipe, plan: Plan, typed: Typed) -> list[str]:
 
 
 def _sources(command: TrainCommand, sources: list[ShardSet], parent: SavedModel | None) -> list[ShardSet]:
+    if parent and sources[1:] and not command.validation and (seen := parent.tensors().get(SEEN)) is not None:
+        sources = [sources[0], *(unlearnt_tests(source, seen[:, 0].numpy()) for source in sources[1:])]
     if not command.validation:
         return sources
     if parent and command.test_shards and parent.record.environment["config"].get("validation") != command.validation:
@@ -99,7 +102,9 @@ def _plan(
     refuse_known((name for task in added for name in task), inherited, "add only new classes, or use `nacre learn`")
     for source in sources[1:]:
         if tested_classes(source).isdisjoint(name for task in inherited + added for name in task):
-            raise NacreError(f"--test-shards {source.folder} has no test image of any of the model's classes")
+            raise NacreError(
+                f"--test-shards {source.folder} has no test image of any of the model's classes, or only learnt ones"
+            )
     settings = resolve(base.changed(given), len(inherited + added))
     if parent:
         wanted = settings.flat()

@@ -53,6 +53,8 @@ class Images:
         self.cache: Tensor | None = None
         self.pending: list[tuple[slice, Future[None]]] = []
 
+        if shards.remote:
+            shards.remote.prefetch(samples)
         world, total = runtime.world, int(self.sizes.sum())
         self.shared = shared and world.launched and max(world.collect(world.local_size)) > 1
         if budget is None:

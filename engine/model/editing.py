@@ -13,7 +13,7 @@ from engine.errors import NacreError
 from engine.heads.regroup import regrouped
 from engine.store.metrics import Confusion, Scores
 from engine.store.record import Record
-from engine.store.saved import BACKBONE_FILE, CALIBRATION, CLASSIFIER, SEEN, SavedModel, write_model
+from engine.store.saved import BACKBONE_FILE, CLASSIFIER, SEEN, SavedModel, write_model
 
 
 def write_edited(saved: SavedModel, fates: Mapping[str, str | None], out: Path) -> None:
@@ -32,8 +32,6 @@ def write_edited(saved: SavedModel, fates: Mapping[str, str | None], out: Path) 
         state = {name.removeprefix(CLASSIFIER): t for name, t in tensors.items() if name.startswith(CLASSIFIER)}
         state = regrouped(state, list(groups.values()), [record.counts.get(name) for name in old])
         tensors |= {CLASSIFIER + name: tensor for name, tensor in state.items()}
-    if len(groups) == 1:  # a class that has no rival scores on another scale
-        tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(CALIBRATION)}
     if SEEN in tensors:
         places = {name: place for place, name in enumerate(groups)}
         prints, labels = tensors[SEEN].T
@@ -45,6 +43,8 @@ def write_edited(saved: SavedModel, fates: Mapping[str, str | None], out: Path) 
         if all(old[label] in record.counts for label in group)
     }
     whole = {old[group[0]]: name for name, group in groups.items() if len(group) == 1}
+    former = {name: becomes.get(later) for name, later in record.former.items()} | dict(fates)
+    record = dataclasses.replace(record, former={k: name for k, name in former.items() if name and k not in groups})
     with replacing(out.resolve()) as staged:
         write_model(staged, tensors, _described(record, tasks, counts, whole))
         if record.backbone["file"]:

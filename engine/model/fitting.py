@@ -28,10 +28,8 @@ class Fitting:
         self.sizes = np.bincount(task.labels)
         order = {name: n for n, name in enumerate(dict.fromkeys([*known, *task.classes]))}
         self.places = np.array([order[name] for name in task.classes])  # among the model's classes afterwards
-        self.groups = [[n] if n < len(known) else [] for n in range(len(order))]
         self.counts = dict(counts)  # afterwards
         for label, name in enumerate(task.classes):
-            self.groups[order[name]].append(len(known) + label)
             self.counts[name] = counts.get(name, 0) + int(self.sizes[label])
 
     def fit(
@@ -49,22 +47,29 @@ class Fitting:
             if before is not None:
                 method.classifier.follow(before, features)
             if hold_out:
-                folds, held = (deal(features, self.labels), FOLDS) if folds is None else (folds, 1)
+                known = np.flatnonzero(self.places < len(self.earlier))
+                folds, held = (deal(features, self.labels, known), FOLDS) if folds is None else (folds, 1)
                 if np.isin(folds, range(held)).any():
                     scores, truths = held_out_scores(method.classifier, self._teach, features, labels, folds, held)
                     held_out = scores, torch.from_numpy(self.places)[truths]
             batches = _chunks(features, labels)
         method.fit(batches, self.runtime.upload(torch.from_numpy(self.sizes)))
-        self._merge(method.classifier, self.sizes.tolist())
+        self._merge(method.classifier, self.places, self.sizes.tolist())
         return held_out
 
     def _teach(self, classifier: Classifier, features: Tensor, labels: Tensor) -> None:
-        sizes = labels.bincount()
-        classifier.learn(_chunks(features, labels), sizes)
-        self._merge(classifier, sizes.tolist())
+        """A known class may be absent."""
+        present, labels, sizes = labels.unique(return_inverse=True, return_counts=True)
+        if len(present):
+            classifier.learn(_chunks(features, labels), sizes)
+            self._merge(classifier, self.places[present.tolist()], sizes.tolist())
 
-    def _merge(self, classifier: Classifier, sizes: list[int]) -> None:
-        if any(len(group) > 1 for group in self.groups):
-            for name, tensor in regrouped(classifier.state_dict(), self.groups, self.earlier + sizes).items():
+    def _merge(self, classifier: Classifier, places: np.ndarray, sizes: list[int]) -> None:
+        """Takes the classifier's last classes, which have `sizes` images, to their `places`."""
+        groups = {place: [place] for place in range(len(self.earlier))}
+        for label, place in enumerate(places.tolist(), len(self.earlier)):
+            groups.setdefault(place, []).append(label)
+        if len(groups) < len(self.earlier) + len(places):
+            for name, tensor in regrouped(classifier.state_dict(), list(groups.values()), self.earlier + sizes).items():
                 setattr(classifier, name, tensor)
             classifier.refresh()

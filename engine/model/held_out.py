@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import numpy as np
 import torch
@@ -17,18 +17,18 @@ WINDOW = 1024  # the most images that are compared with each other
 NEVER = -1
 
 
-def deal(features: Tensor, labels: np.ndarray) -> np.ndarray:
+def deal(features: Tensor, labels: np.ndarray, known: Container[int] = ()) -> np.ndarray:
     """Each image's fold, with a scene's shots in the same one. `labels` are sorted.
 
     People take several shots of a thing. Held out at random, those would promise a far higher accuracy than new
-    photos get. A class's only image is never held out.
+    photos get. A class's only image is held out only if the class is `known` without it.
     """
     count, random = max(FOLDS, len(labels) // LARGEST_FOLD), np.random.default_rng(0)
     folds, totals = np.full(len(labels), NEVER), np.zeros(count)
     near = NEAR * torch.pdist(features[:: len(labels) // 256 + 1]).median().item()
     for rows in np.split(np.arange(len(labels)), np.flatnonzero(np.diff(labels)) + 1):
-        if len(rows) > 1:
-            scenes = _scenes(features[rows[0] : rows[-1] + 1], near)
+        if len(rows) > 1 or labels[rows[0]] in known:
+            scenes = _scenes(features[rows[0] : rows[-1] + 1], near) if len(rows) > 1 else np.zeros(1, int)
             sizes, loads = np.bincount(scenes), np.zeros(count)
             places = np.empty(len(sizes), int)
             for scene in np.lexsort((random.random(len(sizes)), -sizes)):  # largest first, each to the emptiest fold

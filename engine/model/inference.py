@@ -109,7 +109,7 @@ def _rank(model: Model, batch: _Batch, size: int, top: int) -> list[tuple[list[S
     require_finite(scores[:, 0].sum())
     classes, top = model.classes, min(top, scores.shape[1])
     probabilities, known_scores, known = [[None] * top] * count, [None] * count, [None] * count
-    if model.calibration.ready:
+    if not model.uncalibrated:
         verdict = model.calibration(scores)
         probabilities = verdict.probabilities[:, :top].tolist()
         known_scores, known = verdict.known_score.tolist(), verdict.known.tolist()

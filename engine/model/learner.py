@@ -153,7 +153,8 @@ class Learner:
             return dataclasses.replace(shards, train=samples)
         uncounted = [name for name in classes if name not in model.counts]
         refuse_known(uncounted, model.tasks, "it was stored without their image counts, and so takes only new classes")
-        return dataclasses.replace(shards, train=unseen(shards, samples, model.seen, model.classes))
+        former = self.record.former if self.record else {}
+        return dataclasses.replace(shards, train=unseen(shards, samples, model.seen, model.classes, former))
 
     def learn_task(
         self,
@@ -203,6 +204,7 @@ class Learner:
             data=list(dict.fromkeys([*(self.record.data if self.record else ()), *(each.digest for each in sources)])),
             evaluation=scores,
             counts=model.counts,
+            former=self.record.former if self.record else {},
             environment={
                 "config": config,
                 "path": str(runtime),

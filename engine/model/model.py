@@ -18,7 +18,7 @@ from engine.data.images import in_background
 from engine.data.preprocess import Preprocess
 from engine.data.tasks import Task
 from engine.errors import NacreError
-from engine.heads.calibration import Calibration
+from engine.heads.calibration import FEWEST, Calibration
 from engine.heads.classifier import Classifier
 from engine.methods.registry import method_type
 from engine.methods.schedule import Schedule
@@ -80,6 +80,17 @@ class Model:
         """In the order of the scores."""
         return [name for task in self.tasks for name in task]
 
+    @property
+    def uncalibrated(self) -> str | None:
+        """Why it gives no probabilities, if it gives none."""
+        if not self.method.revisits:
+            return "its method has no calibration"
+        if len(self.classes) < 2:
+            return "it has one class"
+        if 2 * list(self.counts.values()).count(1) > len(self.classes):
+            return "most of its classes have one image"
+        return None if self.calibration.ready else f"it needs {FEWEST} new images that it can hold out"
+
     def new_among(self, classes: list[str]) -> list[str]:
         known = set(self.classes)
         return [name for name in classes if name not in known]
@@ -96,10 +107,11 @@ class Model:
         schedule = schedule and schedule.overridden(self.settings, first=self.method.task == 0)
         return self.method.hastened(schedule) if schedule and self.settings.fast else schedule
 
-    def next_schedule(self) -> Schedule | None:
-        self.method.task_sizes.append(0)
+    def next_schedule(self, classes: int, images: int) -> Schedule | None:
+        """That of a task of this size, if it came now."""
+        self.method.task_sizes.append(classes)
         try:
-            return self.schedule()
+            return self._schedule_for(classes, images, speaks=False)
         finally:
             self.method.task_sizes.pop()
 
@@ -111,7 +123,7 @@ class Model:
         hashing = in_background(fingerprints, images.shards, images.samples) if method.revisits else None
         fitting = Fitting(task, self.classes, self.counts, self.runtime)
         self.begin(task.classes)
-        schedule = self._schedule_for(task, speaks)
+        schedule = self._schedule_for(len(task.classes), len(task.labels), speaks)
         trace, before, folds = None, None, None
         follows = method.task > 0 and method.drifts and method.classifier.follows
         if schedule and (follows or method.surveys):
@@ -133,14 +145,14 @@ class Model:
             method.end_task(trained=schedule is not None)
             method.freeze()
             batches = training_features(method, task, self.preprocess, progress=speaks and calibrate)
-            held_out = fitting.fit(method, batches, before, calibrate, folds)
+            held_out = fitting.fit(method, batches, before, calibrate and len(self.classes) > 1, folds)
         self.counts = fitting.counts
         if hashing:
             places = fitting.places[task.labels]
             self.seen = np.concatenate([self.seen, np.column_stack([hashing.result(), places])])
         if not calibrate:
             self.calibration = Calibration()
-        elif held_out and len(self.classes) > 1:
+        elif held_out:
             self.calibration.add(*held_out)
         clock.lap("fit")
         return {
@@ -150,18 +162,18 @@ class Model:
             "held_out": held_out and self._summary(*held_out),
         }
 
-    def _schedule_for(self, task: Task, speaks: bool) -> Schedule | None:
-        """None if it takes no steps."""
+    def _schedule_for(self, classes: int, images: int, speaks: bool) -> Schedule | None:
+        """None if the task takes no steps."""
         schedule, lack = self.schedule(), None
-        if len(task.classes) == 1:
-            lack = "one class, which gives no gradient"
-        elif len(task.labels) < self.method.fewest_images:
-            lack = f"fewer than {self.method.fewest_images} images"
         if not schedule or not schedule.epochs:
             return None
+        if classes == 1:
+            lack = "one class, which gives no gradient"
+        elif images < self.method.fewest_images:
+            lack = f"fewer than {self.method.fewest_images} images"
         if lack and speaks:
             print(f"task {len(self.tasks)} has {lack}: fitting its classifier only")
-        return None if lack else schedule.for_classes_of(len(task.labels) / len(task.classes))
+        return None if lack else schedule.for_classes_of(images / classes)
 
     def _summary(self, scores: Tensor, labels: Tensor) -> metrics.Estimate:
         confusion = Counter(zip(labels.tolist(), scores.argmax(1).tolist(), strict=True))

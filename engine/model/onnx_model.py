@@ -19,7 +19,7 @@ from engine.model.model import Model
 class _Outputs(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self.method, self.calibration = model.method, model.calibration if model.calibration.ready else None
+        self.method, self.calibration = model.method, None if model.uncalibrated else model.calibration
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         scores = self.method(images)
@@ -28,7 +28,7 @@ class _Outputs(nn.Module):
 
 def to_onnx(model: Model) -> bytes:
     """`model` must be on the CPU in fp32, where it runs PyTorch's own operators."""
-    names = ["scores", *Verdict._fields * model.calibration.ready]
+    names = ["scores", *Verdict._fields * (not model.uncalibrated)]
     example = torch.zeros(2, 3, model.preprocess.size, model.preprocess.size)
     for classifier in model.classifiers():
         classifier.simplify()
@@ -51,7 +51,7 @@ def to_onnx(model: Model) -> bytes:
     graph.metadata_props.update(
         classes=json.dumps(model.classes),
         preprocess=json.dumps(preprocess),
-        calibration=json.dumps(fitted if model.calibration.ready else None),
+        calibration=json.dumps(None if model.uncalibrated else fitted),
         method=model.settings.method,
         backbone=model.settings.backbone,
     )

@@ -58,7 +58,8 @@ def _learn(plan: Plan, runtime: Runtime, say: Say) -> Record:
     if leads:
         folder.mend()
         for source in plan.sources:
-            verify(source)
+            if not source.remote:  # whose samples are checked as they arrive
+                verify(source)
     start = folder.model or plan.parent
     done = len(start.record.tasks) if start else 0
     checkpoints = Checkpoints(folder, plan.identity, runtime, plan.checkpoint_seconds)

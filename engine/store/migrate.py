@@ -39,7 +39,7 @@ def header(old: dict[str, Any]) -> dict[str, Any]:
     if "settings" in old:
         new["settings"], new["environment"] = _settings(old["settings"]), {"kernels": None} | old["environment"]
         extended = bool(old["environment"]["config"].get("from")) or "run" not in old
-        new["counts"] = {}
+        new["counts"], new["former"] = {}, {}
         new["history"] = _history(old["history"], old["tasks"], extended)
     return new
 

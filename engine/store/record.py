@@ -72,6 +72,7 @@ class Record:
     evaluation: Scores
     environment: Environment
     counts: dict[str, int]  # each class's images, where they are on record
+    former: dict[str, str]  # what each class that was renamed or merged has become
     run: Identity | None = None  # None for a model saved from Python
 
     @property

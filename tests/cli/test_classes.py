@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from engine import Learner, classes, report
+from engine import Learner, NacreError, classes, report
 from engine.heads.gram import Gram
 from engine.heads.ridge import Ridge
 from engine.methods.registry import METHODS
@@ -38,7 +38,7 @@ def test_every_method_is_edited_and_goes_on_learning(train, refusal, photos, tmp
     run = train("--method", method, "--task-sizes", 2, 1, 3, "--order-seed", "None")
     before, kept = contents(run), ["bee", "dog", "eel", "fox"]
     original = Learner.load(run, hardware=CPU)
-    edited = edit(edit(run, "--remove", "ant", "cat"), "--rename", "fox", "vixen")
+    edited = edit(edit(run, "--remove", "ant", "--remove", "cat"), "--rename", "fox", "vixen")
     learner = Learner.load(edited, hardware=CPU)
     assert learner.classes == ["bee", "dog", "eel", "vixen"]
     assert set(read_results(edited)["by_class"]) == set(learner.classes)
@@ -95,9 +95,13 @@ def test_edits_keep_track_of_the_images_that_were_learnt(frozen, photos, caplog)
     learner.learn(photos)
     assert learner.model.counts == dict.fromkeys(["emmet", "bee", "cat", "dog", "eel", "fox"], 8)
     assert learner.history[-1]["train_images"] == 8
-    assert [message.partition(";")[0] for message in caplog.messages] == [
-        "left out 8 images of 'ant' that the model has learnt as 'emmet'"
-    ]
+    assert not caplog.messages
+
+
+def test_new_photos_under_a_former_name_are_refused(frozen, photos, tmp_path):
+    model = edit(edit(frozen(photos), "--merge", "ant", "bee"), "--rename", "bee", "insect")
+    with pytest.raises(NacreError, match="'ant' has become 'insect'"):
+        Learner.load(model, hardware=CPU).learn(write_photos(tmp_path / "grown", ["ant"], train=10))
 
 
 def test_a_lone_class_has_no_calibration(frozen, photos):
@@ -117,6 +121,7 @@ def test_mistakes_are_named_and_write_nothing(frozen, photos, refusal):
         (["--rename", "ant", "bee"], "--merge joins the two"),
         (["--rename", "ant", " "], "no name for a class"),
         (["--rename", "ant"], "takes two names"),
+        (["--rename", "ant", "a", "--rename", "bee", "b"], "once"),
         (["--merge", "ant", "ant"], "with itself"),
         (["--merge", "ant", "bee", "--remove", "cat"], "not both"),
         (["--remove", "ant", "bee", "cat", "dog", "eel", "fox"], "no class"),

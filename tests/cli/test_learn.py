@@ -15,6 +15,7 @@ from PIL import Image
 
 from data_shards.pack import pack
 from engine import Learner, export, learn, predict
+from engine import train as train_command
 from engine.__main__ import COMMANDS
 from engine.__main__ import main as nacre
 from engine.cli import choosing
@@ -112,6 +113,12 @@ def test_another_methods_model_takes_new_classes_and_says_why_not_known_ones(lea
     assert prediction.top[0].probability is None
 
 
+def test_training_on_is_not_tested_on_what_was_learnt(learnt, photos, tmp_path, refusal):
+    more, model = write_photos(tmp_path / "more", ["gnu", "hen"]), learnt(photos / "train")
+    flags = ["--shards", more, "--from", model, "--test-shards", photos / "train", "--out", tmp_path / "run"]
+    assert "only learnt ones" in refusal(train_command.main, list(map(str, flags)))
+
+
 def test_mistakes_are_refused_before_any_work(learnt, refusal, photos, tmp_path, monkeypatch):
     model = learnt(photos)
     monkeypatch.delattr(Learner, "learn")
@@ -179,7 +186,7 @@ def test_json_csv_python_and_onnx_agree(learnt, photos, tmp_path, capsys):
 
 
 def test_names_stay_text_in_csv(learnt, tmp_path, capsys, monkeypatch):
-    shown = {"=2+2": "'=2+2", " @SUM(1)": "' @SUM(1)", "-1": "'-1", "＋1": "'＋1", 'a,"b"\tc\nd': 'a,"b"\tc\nd'}
+    shown = {"=2+2": "'=2+2", "\t@SUM(1)": "'\t@SUM(1)", "-1": "'-1", "＋1": "'＋1", 'a,"b"\tc\nd': 'a,"b"\tc\nd'}
     shown |= {"\x1b[2J": "\\x1b[2J"}
     source = write_photos(tmp_path / "photos", shown, train=3, test=0) / "train"
     model = learnt(source)

@@ -51,7 +51,10 @@ def test_a_zip_of_300_numbered_classes_under_one_top_folder(tmp_path):
     ],
 )
 def test_wrapping_folders_are_passed_through(tmp_path, name, top, classes, tested):
-    write_archive(tmp_path / name, {f"{top}{label}/{n}.png": PNG for label in classes for n in range(3)})
+    write_archive(
+        tmp_path / name,
+        {f"{top}{label}/{n}.png": encode(noise(len(label), 4, n)) for label in classes for n in range(3)},
+    )
     shards = pack(tmp_path / name, tmp_path / "new/out", progress=False)
     assert (shards.classes, len(shards.train), len(shards.test)) == (classes, 3 * len(classes) - tested, tested)
 
@@ -106,7 +109,7 @@ def test_cifar100_from_a_stand_in_for_its_download(server, tmp_path, monkeypatch
     monkeypatch.setattr(CIFAR100, "test_list", [["test", md5["test"]]])
     monkeypatch.setitem(CIFAR100.meta, "md5", md5["meta"])
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(ShardError, match=r"cannot download .*stand-in"):
+    with pytest.raises(ShardError, match=r"stand-in.* is missing; .* put that file in"):
         pack(Path("cifar100"), Path("out"), progress=False)
 
     write_archive(path, {f"cifar-100-python/{name}": data for name, data in files.items()})
@@ -136,19 +139,15 @@ def zip_as_windows_does(path, names):
     "names",
     [
         [b"top\\", b"top\\ant\\0.png", "top\\Zèbre\\0.png".encode()],
+        [b"ant/0.png", "Zèbre/0.png".encode("cp437")],
         [b"/", b"ant/0.png", "Zèbre/0.png".encode()],
         [b"ant/", b"ant/f\x81r.png", b"./ant/", "Zèbre/0.png".encode(), b"Lies mich f\x81r dich.txt"],
     ],
-    ids=["backslashes", "a root entry", "a code page, and a folder twice"],
+    ids=["backslashes", "CP437", "a root entry", "a code page, and a folder twice"],
 )
 def test_zips_as_other_tools_write_them(tmp_path, names):
     shards = pack(zip_as_windows_does(tmp_path / "a.zip", names), tmp_path / "out", progress=False)
     assert contents(shards, "train") == [("Zèbre", PNG), ("ant", PNG)]
-
-
-def test_a_class_name_in_an_unknown_code_page_is_named(tmp_path):
-    with pytest.raises(ShardError, match=r"class name 'Z.*bre' is not valid UTF-8"):
-        pack(zip_as_windows_does(tmp_path / "a.zip", [b"ant/0.png", b"Z\x8abre/0.png"]), tmp_path / "out")
 
 
 def test_a_tar_that_was_added_to(tmp_path):
@@ -163,9 +162,9 @@ def test_a_tar_that_was_added_to(tmp_path):
 
 def test_an_unpacked_wrapping_folder_is_not_taken_for_one_class(tmp_path):
     for name in ("ant", "bee"):
-        (tmp_path / "release/images" / name).mkdir(parents=True)
-        (tmp_path / "release/images" / name / "0.png").write_bytes(PNG)
-    with pytest.raises(ShardError, match=f"give {tmp_path}/release/images;"):
+        (tmp_path / "release/insects" / name).mkdir(parents=True)
+        (tmp_path / "release/insects" / name / "0.png").write_bytes(PNG)
+    with pytest.raises(ShardError, match=f"give {tmp_path}/release/insects;"):
         pack(tmp_path / "release", tmp_path / "out", progress=False)
-    (tmp_path / "release/images/0.png").write_bytes(PNG)
-    assert pack(tmp_path / "release", tmp_path / "out", progress=False).classes == ("images",)
+    (tmp_path / "release/insects/0.png").write_bytes(PNG)
+    assert pack(tmp_path / "release", tmp_path / "out", progress=False).classes == ("insects",)

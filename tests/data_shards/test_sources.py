@@ -43,7 +43,7 @@ def test_folders_left_out_are_named(source, caplog):
     image, *_ = fill(source, "test/a/1.png", "train/a/1.png", "val/a/1.png")
     (source / "train/empty").mkdir()
     assert contents(packed(source), "test") == [("a", image)]
-    assert f"{source / 'val'} is left out" in caplog.text
+    assert "the split 'val' is left out" in caplog.text
     assert f"{source / 'train/empty'} holds no images" in caplog.text
 
 
@@ -69,7 +69,7 @@ def test_a_class_may_be_called_train(source):
         (["train/cat/1.png", "test/Cat/1.png"], "no usable training image: 'Cat'"),
         (["1.png"], "no class folders"),
         (["train/1.png", "test/1.png"], "no train/ with class folders"),
-        (["data/train/a/1.png", "data/test/a/1.png"], "data holds split folders"),
+        (["data/train/a/1.png", "data/test/a/1.png", "logo/1.png"], "data holds split folders"),
         (["train/a/1.png", "eval/a/1.png"], "both train/ and eval/"),
         (["train/a/1.png", "train/2.png"], "2.png: not in a class folder"),
         (["a/1.png", "a/2.NEF"], "2.NEF: unsupported format"),
@@ -143,7 +143,7 @@ def test_csv_with_no_split_column_is_held_out_like_class_folders(source):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"1.png,a\n", "no header"),
+        (b"where,what\n1.png,a\n", "no header"),
         (b"path,label\n", "lists no images"),
         (b"path,label\n1.png,\n", "line 2: the label is empty"),
         (b"path,label\n1.png,fox, red\n", "line 2: more cells"),

@@ -17,6 +17,7 @@ from engine.methods.registry import resolve
 from engine.model.held_out import NEVER, deal
 from engine.model.learner import runtime_for
 from engine.model.model import Model
+from tests.commands import write_photos
 from tests.models import CPU, scores_of, small_learner
 
 FROZEN = [{"method": "nacre", "epochs": 0}, {"method": "simplecil"}]
@@ -63,6 +64,26 @@ def test_a_failure_leaves_the_images_unlearnt_and_the_calibration_as_it_was(smal
     assert learner.predict(photos / "test") == before
     learner.learn(photos)
     assert learner.history[-1]["train_images"] == 24
+
+
+def test_one_photo_of_each_known_class_at_a_time_calibrates(small_flags, photos, tmp_path):
+    learner = small_learner(small_flags, **FROZEN[0])
+    for n in range(5):
+        learner.learn(
+            shutil.copytree(photos / "train", tmp_path / str(n), ignore=shutil.ignore_patterns(f"00[!{n}].png"))
+        )
+    assert [task["held_out"] and task["held_out"]["images"] for task in learner.history] == [None, 6, 6, 6, 6]
+    assert learner.predict(photos / "test/ant")[0].known is not None
+    learner.learn(write_photos(tmp_path / "rare", list("abcdefg"), train=1, test=0))
+    assert learner.predict(photos / "test/ant")[0].known is None
+
+
+def test_a_file_in_two_classes_is_learnt_once(small_flags, photos, tmp_path, caplog):
+    source = shutil.copytree(photos / "train", tmp_path / "photos")
+    shutil.copy(source / "ant/000.png", source / "bee/copy.png")
+    (learner := small_learner(small_flags, **FROZEN[0])).learn(source)
+    assert sum(learner.model.counts.values()) == 48
+    assert "left out 1 image of" in caplog.text
 
 
 def test_a_task_that_does_not_calibrate_ends_the_calibration(small_flags, photos):

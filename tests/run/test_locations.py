@@ -1,38 +1,26 @@
 """Training on shards that are remote, or that another tool wrote."""
 
 import functools
-import http.server
-import threading
 
 import pytest
 import webdataset
 
+from bench.server import serving
 from tests.commands import read_results
 from tests.models import assert_same_tensors
 
 
-@pytest.mark.parametrize("method", ["pearl", "pectp"])
-def test_a_server_that_drops_connections_gives_the_local_result(train, shards, tmp_path, monkeypatch, method):
-    train, dropped = functools.partial(train, "--method", method), set()
-
-    class Flaky(http.server.SimpleHTTPRequestHandler):
-        def copyfile(self, source, target):
-            data = source.read()
-            first = self.path.endswith(".tar") and self.path not in dropped
-            dropped.update([self.path] * first)
-            target.write(data[: len(data) // 2] if first else data)
-
-        def log_message(self, *_):
-            pass
-
+@pytest.mark.parametrize(("method", "ranges"), [("pearl", True), ("nacre", True), ("pectp", False)])
+def test_a_flaky_server_and_a_tiny_cache_give_the_local_result(train, shards, tmp_path, monkeypatch, method, ranges):
+    """The cache holds a tenth of the set. PEARL keeps nothing in memory either."""
+    train = functools.partial(train, "--method", method)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Flaky, directory=shards)) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            remote = train("--shards", f"http://me:secret@127.0.0.1:{server.server_port}/", out="remote")
-        finally:
-            server.shutdown()
-    assert len(dropped) == 2
+    flags = ["--disk-cache-gb", sum(tar.stat().st_size for tar in shards.glob("*.tar")) / 1e10]
+    with serving(shards) as server:
+        server.ranges, server.faults = ranges, {tar.name: ["drop"] for tar in shards.glob("*.tar")}
+        url = server.url.replace("//", "//me:secret@")
+        remote = train("--shards", url, *flags, *["--cache-gb", 0] * (method == "pearl"), out="remote")
+    assert not any(server.faults.values())
     assert_same_tensors(remote, train(out="local"))
     assert not any(b"secret" in path.read_bytes() for path in remote.rglob("*") if path.is_file())
 
