@@ -92,9 +92,8 @@ def main(root: Path, data: Path) -> None:
             rounds = [[afresh(server, work)[0] for work in works] for _ in range(ROUNDS)]
             return list(map(statistics.median, zip(*rounds, strict=True)))
 
-        print(
-            f"A tenth of the classes fetches {afresh(server, run(url, tasks[0]))[1] / total:.1%} of {total / 1e6:.0f} MB"
-        )
+        share = afresh(server, run(url, tasks[0]))[1] / total
+        print(f"A tenth of the classes fetches {share:.1%} of {total / 1e6:.0f} MB")
         with mock.patch.object(Stepper, "step", side_effect=Reached):
             firsts = medians(*(run(f"{server.url}/{count}", list(sets[20].classes[:TASK])) for count in sets))
         print("First step:", ", ".join(f"{s:.2f} s of {count} classes" for count, s in zip(sets, firsts, strict=True)))

@@ -1,6 +1,7 @@
 """Run a command so that a mistake ends in a message and a non-zero status, never a traceback."""
 
 import gc
+import io
 import logging
 import os
 import signal
@@ -60,6 +61,8 @@ def start(main: Callable[[], None]) -> None:
     """For a command that has the process to itself."""
     if "LOCAL_RANK" not in os.environ:  # a rank that waits for the others would never get to handle it
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal lacks letters for
     gc.set_threshold(1_000_000)  # searching PyTorch's objects for cycles, as it is imported, slows a short command
     main()
 

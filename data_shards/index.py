@@ -21,6 +21,7 @@ from data_shards.text import counted, some_of, visible
 FORMAT_VERSION = 1
 INDEX_FILE = "index.json"
 TABLE_FILE = "samples.npy"
+INDEX_FOLDER = "nacre-index"  # holds those two, beside tars from elsewhere
 SPLITS = ("train", "test")
 CLASSES_SHOWN = 8
 REPAIR = "copy or pack the set again"

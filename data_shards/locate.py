@@ -20,8 +20,9 @@ def open_shards(location: str, choices: Choices | None = None, disk_cache_gb: fl
     where, folder, shards = without_credentials(location), Path(location), None
     if "://" in location:
         # Local sets need not wait for these imports.
+        from data_shards._foreign.download import download_unindexed
         from data_shards._remote.cache import DiskCache
-        from data_shards._remote.mirror import download_unindexed, fetch_index
+        from data_shards._remote.mirror import fetch_index
         from data_shards._remote.ranges import Ranges
         from data_shards._remote.remote import Remote
 

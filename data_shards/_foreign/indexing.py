@@ -17,12 +17,10 @@ from data_shards._foreign.scan import Sample, guess_label, scan
 from data_shards._sources.listing import HOLDOUT, Entry, check_classes, check_holdout, split_up
 from data_shards.errors import ShardError
 from data_shards.files import cache_folder, locked, sha256
-from data_shards.index import INDEX_FILE, SAMPLE, SPLITS, Shard, ShardSet, write_index
+from data_shards.index import INDEX_FILE, INDEX_FOLDER, SAMPLE, SPLITS, Shard, ShardSet, write_index
 from data_shards.threads import thread_pool
 
 log = logging.getLogger(__name__)
-
-INDEX_FOLDER = "nacre-index"
 
 
 @dataclass(frozen=True)

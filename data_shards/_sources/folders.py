@@ -77,7 +77,8 @@ def read_folders(root: Path, files: Sequence[Parts]) -> list[Entry]:
     if not splits:
         return entries + _classes(root, (), [parts for parts in files if len(parts) > 1], None)
     for top, split in splits.items():
-        prefix, inside = (top,), tops[top]
+        prefix: Parts = (top,)
+        inside = tops[top]
         while len(names := {parts[0] for parts in inside}) == 1 and (depth := min(map(len, inside))) > 1:
             name = names.pop()
             again = _wraps(name, prefix[-1]) or plain_split(name) == split

@@ -52,6 +52,16 @@ def check_classes(entries: Sequence[Entry]) -> None:
             raise ShardError(f"the class name {name!r} is not valid UTF-8; rename its folder")
 
 
+def warn_of_look_alikes(entries: Sequence[Entry]) -> None:
+    """They may be slips, or classes such as the letters A and a."""
+    spellings = defaultdict(list)
+    for name in sorted({entry.label for entry in entries if entry.label}):
+        plain = unicodedata.normalize("NFKC", name).casefold().replace("_", " ").rstrip(".")
+        spellings[tuple(plain.split())].append(name)
+    if alike := [" and ".join(map(repr, names)) for names in spellings.values() if len(names) > 1]:
+        log.warning("these are separate classes, though spelt nearly alike: %s", "; ".join(alike[:EXAMPLES]))
+
+
 def check_holdout(fraction: float) -> None:
     if not 0 <= fraction < 1:
         raise ShardError(f"--holdout must be at least 0 and below 1, not {fraction}")
@@ -88,8 +98,8 @@ def split_up(entries: Sequence[Entry], contents: Sequence[object], fraction: flo
 
 
 def _report(repeated: Sequence[Sequence[Entry]], field: str, problem: str) -> None:
-    examples = [list({getattr(entry, field): entry.name for entry in group}.values()) for group in repeated]
-    if examples := [" = ".join(map(visible, names[:2])) for names in examples if len(names) > 1]:
+    differing = [list({getattr(entry, field): entry.name for entry in group}.values()) for group in repeated]
+    if examples := [" = ".join(map(visible, names[:2])) for names in differing if len(names) > 1]:
         log.warning(
             "identical files %s (%s): %s", problem, counted(len(examples), "image"), "; ".join(examples[:EXAMPLES])
         )

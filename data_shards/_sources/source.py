@@ -9,7 +9,7 @@ from pathlib import Path
 from data_shards._sources import archive, cifar, parquet
 from data_shards._sources.check import Facts, check_images
 from data_shards._sources.layout import list_folder, list_table
-from data_shards._sources.listing import Entry, check_classes, split_up
+from data_shards._sources.listing import Entry, check_classes, split_up, warn_of_look_alikes
 from data_shards._sources.walk import Tree
 from data_shards.errors import ShardError
 from data_shards.files import naming
@@ -37,6 +37,7 @@ def checked(
     """The good images, and their facts by path. An archive is unpacked, for the time being, on the disk of `near`."""
     with _listed(source, near) as entries:
         check_classes(entries)
+        warn_of_look_alikes(entries)
         facts = check_images(entries, skip_bad=skip_bad, workers=workers, progress=progress)
         good = [entry for entry in entries if entry.path in facts]
         check_classes(good)

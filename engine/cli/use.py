@@ -57,7 +57,7 @@ class InferenceFlags(ModelFlags):
 def say(line: str) -> None:
     """Prints a file's name as its own bytes, and ends quietly once a reader such as `head` has had enough."""
     try:
-        sys.stdout.buffer.write(os.fsencode(line + "\n"))
+        sys.stdout.buffer.write(f"{line}\n".encode(errors="surrogateescape"))
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits

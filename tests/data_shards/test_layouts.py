@@ -181,6 +181,13 @@ def test_names_that_look_the_same_are_one_class(tmp_path):
     assert [name for name, _ in read(tmp_path, 0)["train"]] == ["grey heron"] * 4 + ["\u0645\u200c\u06cc"]
 
 
+def test_names_that_nearly_look_the_same_are_pointed_out(tmp_path, caplog):
+    for name in ("Grey_heron", "grey heron.", "jay"):
+        put(tmp_path, f"{name}/1.png")
+    assert len(read(tmp_path)["train"]) == 3
+    assert "nearly alike: 'Grey_heron' and 'grey heron.'" in caplog.text
+
+
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 12)), min_size=1, max_size=40), st.floats(0, 0.9))
 def test_copies_stay_on_one_side_and_every_class_is_trained(files, fraction):
     entries = [Entry(str(n), str(n), label, None) for n, (label, _) in enumerate(files)]
