@@ -15,8 +15,8 @@ def visible(text: object) -> str:
 
 
 def visible_lines(message: object) -> str:
-    """The same for a message that has lines of its own."""
-    return "\n".join(map(visible, str(message).split("\n")))
+    """The same for a message that may end in an indented list."""
+    return "\n  ".join(map(visible, str(message).split("\n  ")))
 
 
 def cell(text: str) -> str:

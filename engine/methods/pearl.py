@@ -94,7 +94,7 @@ class Pearl(FirstTaskAdapters):
             vit.runtime.dtype,
         )  # fmt: skip
         self.classifier = Ridge(vit.width, settings.ridge_width, balanced=not settings.as_published)
-        self.retention = Retention(settings, self.default_retention, vit.runtime.kernels.opg)
+        self.retention = Retention(settings, self.default_retention, vit.runtime.kernels.opg, settings.fast)
         self.register_buffer("memory", torch.zeros(options.depth, options.tokens, 2 * vit.width))
         self.register_buffer("alpha", torch.tensor(options.alpha))
         self.fork = vit.depth - options.depth  # the first prefixed block

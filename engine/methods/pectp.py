@@ -1,5 +1,6 @@
 """PECTP (Feng et al., 2024): one set of deep prompts for all tasks, held in place by IPG and OPG."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,11 +15,14 @@ from engine.errors import FlagError
 from engine.heads.cosine import CosineHead, cosine, cross_entropy
 from engine.methods.base import Batch, Branch, Method
 from engine.methods.retention import LossSettings, Retention, idle_weights
-from engine.methods.schedule import ADAPTATION, Schedule
+from engine.methods.schedule import ADAPTATION, FAST_PATCHES, Schedule
 from engine.methods.vpt import PromptSettings, prototypes
 from engine.settings import Settings, require_range
 from nacre_kernels.opg import Drift, Pooling
 from nacre_kernels.pair import Pair
+
+# Among few patches, prompts get far more attention than at test time. There, --fast halves the epochs instead.
+FEWEST_PATCHES = 64
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,8 @@ class Pectp(Method):
         self.prompts = options.new_prompts(vit.depth, vit.width)
         self.head = CosineHead()
         self.classifier = prototypes(vit.width * (2 if options.fusion else 1), settings)
-        self.retention = Retention(settings, self.default_retention, vit.runtime.kernels.opg)
+        self.drops = settings.fast and FAST_PATCHES * vit.positions.shape[1] >= FEWEST_PATCHES
+        self.retention = Retention(settings, self.default_retention, vit.runtime.kernels.opg, self.drops)
         self.register_buffer("old_prompts", torch.zeros_like(self.prompts))
         self.register_buffer("earlier_rows", torch.empty(0, vit.width))
         self._judge = vit.runtime.compile(self.judge)
@@ -82,11 +87,14 @@ class Pectp(Method):
                 self.head.rows = nn.Parameter(previous[torch.arange(classes) % len(previous)])
 
     def schedule(self) -> Schedule | None:
-        return ADAPTATION if self.own.only_task in (None, self.task + 1) else None
+        if self.own.only_task not in (None, self.task + 1):
+            return None
+        shorter = self.settings.fast and self.task > 0 and not self.drops
+        return dataclasses.replace(ADAPTATION, epochs=ADAPTATION.epochs // 2) if shorter else ADAPTATION
 
     def hastened(self, schedule: Schedule) -> Schedule:
         """The first task sees whole images: it moves the prompts most, and has no old pass to pay for."""
-        return super().hastened(schedule) if self.task else schedule
+        return super().hastened(schedule) if self.task and self.drops else schedule
 
     def trainable(self) -> list[nn.Parameter]:
         return [self.prompts, *self.head.parameters()]

@@ -56,9 +56,9 @@ def kl_divergence(new: Tensor, old: Tensor) -> Tensor:
 
 
 class Retention:
-    def __init__(self, settings: Settings, default: tuple[str, ...], fused: bool) -> None:
+    def __init__(self, settings: Settings, default: tuple[str, ...], fused: bool, drops: bool) -> None:
         terms, weights = retention_terms(settings, default), settings.group("loss", LossSettings)
-        divisor = weights.opg_divisor * (FAST_PATCHES if settings.fast else 1)  # OPG sums over the tokens that it sees
+        divisor = weights.opg_divisor * (FAST_PATCHES if drops else 1)  # OPG sums over the tokens that it sees
 
         def weight(term: str) -> float:
             return getattr(weights, term.replace("-", "_")) if term in terms else 0.0

@@ -50,6 +50,11 @@ BASELINES = [*POOLS, *APER, "ease"]
 NEW_KERNEL_USE = ["l2p", "dualprompt", "coda", "aper-vpt-shallow", "aper-ssf"]
 
 
+@pytest.fixture(autouse=True)
+def patches_are_dropped_at_any_size(monkeypatch):
+    monkeypatch.setattr("engine.methods.pectp.FEWEST_PATCHES", 0)
+
+
 def case(name, base):
     changes, task = CASES[name]
     return dataclasses.replace(base, **changes), task

@@ -5,13 +5,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bench.scenario import model_at
+from engine import Settings
 from engine.backbone.patches import SomePatches
 from engine.methods.registry import METHODS
 from engine.methods.schedule import FAST_PATCHES, FAST_VIEWS
 from engine.model.step import Stepper
 from engine.run.checkpoints import Checkpoints
+from engine.runtime.device import Runtime
 from tests.commands import read_results
-from tests.models import assert_same_tensors
+from tests.models import CPU, assert_same_tensors
 
 FLAGS = ("--fast", "--tasks", 2, "--first-epochs", 1, "--epochs", 2 * FAST_VIEWS + 1)  # 4 steps an epoch
 
@@ -42,13 +45,13 @@ def test_every_patch_is_as_likely():
     assert (chosen.flatten().bincount() / 20_000 - 0.25).abs().max() < 0.015  # five standard deviations
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if name != "simplecil"])
+@pytest.mark.parametrize("method", [name for name in METHODS if name not in ("simplecil", "pectp")])
 def test_every_method_trains_on_fewer_tokens_and_records_it(train, monkeypatch, method):
     tokens, load = set(), Stepper._gradients
     monkeypatch.setattr(Stepper, "_gradients", lambda self, *parts: tokens.add(parts[1].shape[1]) or load(self, *parts))
     results = read_results(train("--method", method, "--fast", "--image-size", 64, "--tasks", 2, "--epochs", 1))
     share = 0.6 if method == "nacre" else FAST_PATCHES
-    assert tokens == {1 + round(share * 16) + 5 * (method == "pectp" or "vpt" in method), *[22] * (method == "pectp")}
+    assert tokens == {1 + round(share * 16) + 5 * ("vpt" in method)}
     assert results["config"]["fast"]
     assert [task["schedule"] for task in results["tasks"] if task["schedule"]][-1]["patches"] == share
 
@@ -67,9 +70,11 @@ def test_a_deep_trunk_runs_once_a_view_and_the_budget_does_not_change_the_result
     assert 4 * FAST_VIEWS < len(trunks.pop(1)) < 4 * (2 * FAST_VIEWS + 1)
 
 
-def test_pectps_first_task_sees_whole_images(train):
-    tasks = read_results(train("--method", "pectp", "--fast", "--tasks", 2))["tasks"]
-    assert [task["schedule"]["patches"] for task in tasks] == [1, FAST_PATCHES]
+@pytest.mark.parametrize(("size", "later"), [(192, (10, 1)), (208, (20, FAST_PATCHES))])
+def test_pectp_hastens_its_later_tasks_by_patches_or_else_by_epochs(size, later):
+    settings, runtime = Settings("pectp", "test_vit", size, fast=True), Runtime.choose(CPU, "bf16")
+    schedules = [model_at(task, settings, runtime).schedule() for task in (0, 1)]
+    assert [(schedule.epochs, schedule.patches) for schedule in schedules] == [(20, 1), later]
 
 
 def test_where_nothing_is_reused_every_epoch_has_new_views(train, trunks):
