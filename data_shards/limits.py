@@ -63,4 +63,4 @@ def read_text(file: Path) -> str:
     try:
         return webencodings.decode(file.read_bytes(), "utf-8", errors="strict")[0]
     except UnicodeDecodeError:
-        raise ShardError(f'{file} is not UTF-8 text; save it as "CSV UTF-8", or give a folder') from None
+        raise ShardError(f'{file} is not UTF-8 text; save it as "CSV UTF-8", or move it away') from None

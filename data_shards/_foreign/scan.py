@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from data_shards._sources.check import content_key
 from data_shards._sources.names import class_name, is_clutter
 from data_shards._sources.walk import IMAGE_SUFFIXES
 from data_shards.decode import probe
@@ -32,7 +33,7 @@ class Sample(NamedTuple):
     crc32: int
     height: int
     width: int
-    content: tuple[int, int]  # the image's own CRC and length
+    content: bytes
 
 
 def guess_label(path: Path) -> str | None:
@@ -68,8 +69,8 @@ def scan(path: Path, label: str, names: Sequence[str]) -> tuple[list[Sample], li
                 member, end = parts[images[0]]
                 _, height, width = probe(data := _content(tar, member))
                 records = read_at(file, member.offset, end - member.offset)
-                place, content = (member.offset, len(records), zlib.crc32(records)), (zlib.crc32(data), len(data))
-                good.append(Sample(key, name, *place, height, width, content))
+                place = member.offset, len(records), zlib.crc32(records)
+                good.append(Sample(key, name, *place, height, width, content_key(data)))
             except ShardError as error:
                 bad.append(f"{path}, sample {key!r}: {error}")
     return good, bad

@@ -4,6 +4,7 @@ A piece is a run of one class's samples in a tar. Pieces follow from the index a
 """
 
 import functools
+import logging
 import os
 import zlib
 from collections import Counter
@@ -23,6 +24,9 @@ from data_shards.threads import Detached
 PIECE_BYTES = 2_000_000
 GAP_BYTES = 8192  # that a piece may span between two samples: other tools put labels there
 FETCHES = 2  # of one piece, after which the cache is too small to be worth it, and only the samples are fetched
+THRASHING = "%s ignores ranges, and %s keeps leaving the cache; raise --disk-cache-gb, or run `nacre verify` on it"
+
+log = logging.getLogger(__name__)
 
 
 def _places(samples: np.ndarray) -> np.ndarray:
@@ -47,7 +51,7 @@ class Ranges:
         steps = (places - np.maximum.accumulate(np.where(first, places, 0))) // PIECE_BYTES
         self._bounds = np.r_[np.flatnonzero(first | (np.diff(steps, prepend=0) != 0)), len(table)]
         self._starts = places[self._bounds[:-1]]
-        self._fetches: Counter[int] = Counter()
+        self._fetches: Counter[int | str] = Counter()  # of each piece, and each whole tar
         self._whole_tars = False  # if the server ignores ranges
 
     def records(self, samples: np.ndarray) -> list[bytes]:
@@ -136,6 +140,9 @@ class Ranges:
         with self._cache.filling(tar):
             if (records := self._stored(piece, samples)) is None:
                 shard = self._set.shards[self._span(piece)[0]]
+                self._fetches[shard.name] += 1
+                if self._fetches[shard.name] == FETCHES + 1:
+                    log.warning(THRASHING, self._remote.where, shard.name)
                 with self._cache.adding(tar, shard.bytes) as path:
                     self._remote.download(shard.name, path, functools.partial(has_checksum, shard.sha256), shard.bytes)
                     with path.open("rb") as file:

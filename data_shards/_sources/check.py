@@ -1,6 +1,7 @@
 """Decode every image of a source before anything is written."""
 
 import contextlib
+import hashlib
 import logging
 import zlib
 from collections.abc import Iterator, Sequence
@@ -34,7 +35,7 @@ class Facts(NamedTuple):
     height: int
     width: int
     crc32: int
-    size: int  # in bytes
+    content: bytes  # equal for identical files. PNGs' CRCs collide too often for that
 
 
 def check_images(entries: Sequence[Entry], *, skip_bad: bool, workers: int | None, progress: bool) -> dict[str, Facts]:
@@ -76,6 +77,10 @@ def image_file(path: Path) -> Iterator[bytes]:
         raise ShardError(str(error.strerror)) from error
 
 
+def content_key(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()[:16]
+
+
 def read_checked(path: str, crc32: int) -> bytes:
     """The file as it was when it was checked."""
     data = Path(path).read_bytes()
@@ -98,7 +103,7 @@ def _check(entry: Entry) -> Facts | str:
         with image_file(Path(entry.path)) as data:
             if entry.label is None:
                 return "not in a class folder, and no label is given"
-            return Facts(*probe(data), zlib.crc32(data), len(data))
+            return Facts(*probe(data), zlib.crc32(data), content_key(data))
     except ShardError as error:
         return str(error)
 

@@ -115,7 +115,9 @@ def _split_folders(root: Path, tops: Mapping[str, Sequence[Parts]]) -> dict[str,
     nested = {top for top, inside in tops.items() if max(map(len, inside)) > 1}
     train = next((top for top in trains if top in nested), None)
     if train is None:
-        paired = () in tested or any(named[top].decoration in tested for top in trains)
+        paired = any(all(map(str.isdecimal, each)) for each in tested) or any(
+            named[top].decoration in tested for top in trains
+        )
         if tested and len(named) == len(tops) and (paired or len(nested) == len(tops)):
             raise ShardError(
                 f"{root} has {', '.join(f'{top}/' for top in tops)} but no train/ with class folders; "

@@ -2,13 +2,15 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from data_shards._sources.folders import entry_at, read_folders, unwrapped
 from data_shards._sources.listing import Entry, settle_splits
 from data_shards._sources.names import CONTAINERS, TRAIN_NAMES, is_labelling, plain_split
-from data_shards._sources.tables import Row, Table, read_table
+from data_shards._sources.tables import Row, read_table
 from data_shards._sources.walk import Tree
 from data_shards.errors import ShardError
 from data_shards.limits import read_text
@@ -17,7 +19,7 @@ from data_shards.text import counted, visible
 log = logging.getLogger(__name__)
 
 ID_LIST, ID_SPLITS = "images.txt", "train_test_split.txt"  # as CUB-200 and NABirds have them
-PROBED_ROWS = 20
+PROBED_BYTES = 4096
 
 
 def list_table(file: Path) -> list[Entry]:
@@ -42,52 +44,81 @@ def list_folder(tree: Tree, archived: bool) -> list[Entry]:
     except ShardError as error:  # which does not matter if a table has the labels
         entries, fault = [entry_at(root, parts, None, plain_split(parts[0])) for parts in files], error
     classes = {entry.label for entry in entries if entry.label and entry.label.lower() not in CONTAINERS}
-    listed = _merged(tree, list(_tables(tree, len(classes))))
-    if fault and not any(row.label for row in listed.values()):
-        raise fault
-    if not listed:
-        return settle_splits(entries, root)
-    # Where the tables have labels, an image that they give none is unlabelled, unless its folder is a class.
-    names = _class_names(root, entries, listed)
-    labels = {names[row.label] for row in listed.values() if row.label} or classes
-    found, covered, rest = [], set(), []
-    for entry in entries:
-        if row := listed.pop(_key(entry.path), None):
-            label = names[row.label] if row.label else entry.label if entry.label in labels else None
+    lone_split = len(classes) == 1 and all(map(plain_split, classes))
+    listed = _merged(tree, _tables(tree, has_classes=bool(classes) and not lone_split))
+    if not any(row.label for row in listed.values()):
+        if fault:
+            raise fault
+        if not classes and all(entry.label for entry in entries):
+            raise ShardError(
+                f"{root} has its images in {entries[0].label}/, and no table of their labels; "
+                "if that is a class, give it another name or use a CSV"
+            )
+    return _with_tables(root, entries, classes, listed) if listed else settle_splits(entries, root)
+
+
+def _with_tables(root: Path, entries: Sequence[Entry], folders: set[str], listed: Mapping[str, Row]) -> list[Entry]:
+    """An image with no label there has its folder's, if that is a class. One that a list of splits lacks is dropped."""
+    rows = [listed.get(_key(entry.path)) for entry in entries]
+    pairs = {(row.label, entry.label): entry for entry, row in zip(entries, rows, strict=True) if row and row.label}
+    names = _class_names(root, {(a, b): entry for (a, b), entry in pairs.items() if b in folders}, listed)
+    classes = folders - {folder for label, folder in pairs if names[label] != folder}
+    classes = classes if not names or not classes.isdisjoint(names.values()) else set()
+    covered = {_kind(row.split) for row in listed.values() if row.split}
+    found: list[Entry] = []
+    left: list[Entry] = []
+    for entry, row in zip(entries, rows, strict=True):
+        if row:
+            label = names[row.label] if row.label else entry.label if entry.label in classes else None
             found.append(entry._replace(label=label, split=row.split or entry.split))
-            covered.add(found[-1].split or "train")
         else:
-            rest.append(entry)
-    found += [Entry(path, row.path, row.label and names[row.label], row.split) for path, row in listed.items()]
-    covered |= {"train"} if covered.intersection(TRAIN_NAMES) else set()
-    kept = [entry for entry in rest if entry.label in classes and (entry.split or "train") not in covered]
-    if left := len(rest) - len(kept):
-        example = visible(min(entry.name for entry in set(rest).difference(kept)))
-        log.warning("left out %s that no table lists, such as %s", counted(left, "image"), example)
-    return settle_splits(sorted(found + kept, key=lambda entry: entry.name), root, hold_out_if_untested=True)
+            (found if entry.label in classes and _kind(entry.split) not in covered else left).append(entry)
+    if left:
+        log.warning("left out %s that no table lists, such as %s", counted(len(left), "image"), visible(left[0].name))
+    elsewhere = {path: listed[path] for path in listed.keys() - {_key(entry.path) for entry in entries}}
+    if not classes:  # beside class folders, a photo that was deleted is not wanted
+        found += [Entry(path, row.path, row.label and names[row.label], row.split) for path, row in elsewhere.items()]
+    return settle_splits(
+        sorted(found, key=lambda entry: entry.name), root, hold_out_if_untested=bool(covered or not classes)
+    )
 
 
-def _tables(tree: Tree, classes: int) -> Iterator[tuple[Path, list[Row]]]:
-    """Those that give some images a label or a split. Beside class folders, a table's name must say that it does."""
-    for file in tree.tables:
-        if file.name == ID_SPLITS and file.with_name(ID_LIST).exists():
-            yield file, _splits_by_id(file)
-        elif is_labelling(file.stem) or not (classes or file.suffix.lower() == ".parquet"):
-            table = _about_images(tree, file)
-            split = plain_split(file.stem)
-            rows = [row._replace(split=row.split or split) for row in table.rows(classes < 2)] if table else []
-            if rows and (rows[0].label or rows[0].split):
-                yield file, rows
-            elif rows and not classes and is_labelling(file.stem):
-                raise ShardError(f"{file} has no column of labels; call one of them label")
+def _kind(split: str | None) -> str:
+    return "train" if split in (None, *TRAIN_NAMES) else "test" if split in ("test", "testing") else "val"
 
 
-def _about_images(tree: Tree, file: Path) -> Table | None:
+def _tables(tree: Tree, has_classes: bool) -> list[tuple[Path, list[Row]]]:
+    """Those whose names say that they label or split the images. If nothing else gives labels, any other."""
+    files = [file for file in tree.tables if file.suffix.lower() != ".parquet"]
+    found = [
+        (file, _splits_by_id(file)) for file in files if file.name == ID_SPLITS and file.with_name(ID_LIST).exists()
+    ]
+    named = [(file, _rows(tree, file, has_classes)) for file in files if is_labelling(file.stem)]
+    found += [(file, rows) for file, rows in named if rows and (rows[0].label or rows[0].split)]
+    if any(rows[0].label for _, rows in found):
+        return found
+    for file, rows in named:
+        if rows and not rows[0].split and not has_classes:
+            raise ShardError(f"{file} has no column of labels; call one of them label")
+        if rows and not rows[0].split:
+            log.warning("%s has no column called label, so the folders are the classes", visible(file))
+    others = [(file, _rows(tree, file, False)) for file in files if not (has_classes or is_labelling(file.stem))]
+    return found + [(file, rows) for file, rows in others if rows and rows[0].label]
+
+
+def _rows(tree: Tree, file: Path, has_classes: bool) -> list[Row]:
+    """No rows unless its start names one of the images. Beside class folders, a bare number names none."""
+
     def names_image(name: str) -> bool:
-        return bool(tree.matches(name, file.parent))
+        return bool(tree.matches(name, file.parent)) and not (has_classes and name.isdecimal())
 
-    table = read_table(file, names_image)
-    return table if table and any(map(names_image, table.paths()[:PROBED_ROWS])) else None
+    with file.open("rb") as stream:
+        start = stream.read(PROBED_BYTES).replace(b"\0", b"").replace(b"\\", b"/")
+    cells = re.findall(rb'[^\r\n\t,;|"]+', start) + start.split()
+    if b"known_score" in cells or not any(names_image(os.fsdecode(cell.strip())) for cell in cells):
+        return []  # the first is a table of predictions
+    table, split = read_table(file, names_image), plain_split(file.stem)
+    return [row._replace(split=row.split or split) for row in table.rows(not has_classes)] if table else []
 
 
 def _splits_by_id(file: Path) -> list[Row]:
@@ -113,11 +144,15 @@ def _located(tree: Tree, file: Path, rows: Sequence[Row]) -> dict[str, Row]:
         where, paths = f"{file}, line {row.line}", tree.matches(row.path, file.parent) or [file.parent / row.path]
         if len(paths) > 1:
             split = row.split or plain_split(file.stem)
-            paths = [p for p in paths if split and split in map(plain_split, p.relative_to(tree.root).parts)] or paths
+            paths = [
+                p
+                for p in paths
+                if split and _kind(split) in map(_kind, filter(None, map(plain_split, p.relative_to(tree.root).parts)))
+            ] or paths
         if len(paths) > 1:
             raise ShardError(f"{where}: {row.path} could be {paths[0]} or {paths[1]}; give the whole path")
-        if (earlier := located.setdefault(_key(paths[0]), row)) is not row:
-            raise ShardError(f"{where}: {row.path} is already on line {earlier.line}; list each image once")
+        if (earlier := located.setdefault(_key(paths[0]), row))[2:] != row[2:]:
+            raise ShardError(f"{where}: {row.path} is already on line {earlier.line}, with another label or split")
     return located
 
 
@@ -138,23 +173,19 @@ def _merged(tree: Tree, tables: Sequence[tuple[Path, list[Row]]]) -> dict[str, R
     return merged
 
 
-def _class_names(root: Path, entries: Sequence[Entry], listed: Mapping[str, Row]) -> dict[str, str]:
-    """What each of the tables' labels is called: itself or, if it is a folder's number, that folder."""
+def _class_names(root: Path, pairs: Mapping[tuple[str, Any], Entry], listed: Mapping[str, Row]) -> dict[str, str]:
+    """What each of the tables' labels is called: itself or, if it is a folder's number, that folder.
+
+    `pairs` has an image for each label and folder that go together.
+    """
     names = {row.label: row.label for row in listed.values() if row.label}
-    pairs = {
-        (row.label, entry.label): entry
-        for entry in entries
-        if entry.label and (row := listed.get(_key(entry.path))) and row.label
-    }
     by_label, folders = dict(pairs.keys()), {folder for _, folder in pairs}
     if 1 < len(pairs) == len(by_label) == len(folders) and all(map(str.isdecimal, names)):
         return names | by_label
     for (label, folder), entry in pairs.items():
-        if folder in names and label != folder:
+        if label != folder and (folder in names or 1 < len(folders) == len(pairs)):
             raise ShardError(
                 f"{entry.name} is in the class folder {folder!r}, but a table in {root} calls it {label!r}; "
                 "give that table instead of the folder to follow it, or move it away to follow the folders"
             )
-    if len(folders) > 1 and folders.isdisjoint(names):
-        log.warning("the classes in %s are those of its tables, not its folders", visible(root))
     return names

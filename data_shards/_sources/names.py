@@ -7,7 +7,7 @@ from typing import NamedTuple
 # The names people give to splits, in any case. Where a source has several of the second kind, the first listed wins.
 TRAIN_NAMES = ("train", "training")
 TEST_NAMES = ("test", "testing", "val", "valid", "validation")
-CONTAINERS = ("images", "imgs", "img", "data", "dataset")  # folders that hold images, and are no class
+CONTAINERS = ("images", "imgs", "img", "jpegimages", "data", "dataset")  # folders that hold images, and are no class
 LABELLING = ("metadata", "labels", "annotations", "classes")  # tables that are meant to label a folder
 _FILLERS = (*CONTAINERS, *LABELLING, "image", "set", "split", "list", "files")
 _CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
@@ -39,8 +39,7 @@ def plain_split(name: str) -> str | None:
 
 def is_labelling(stem: str) -> bool:
     """Whether a table's name says that it belongs to the images around it."""
-    said = set(words(stem))
-    return bool(plain_split(stem)) or (said.issubset(_FILLERS) and not said.isdisjoint(LABELLING))
+    return bool(plain_split(stem)) or not set(words(stem)).isdisjoint(LABELLING)
 
 
 def class_name(text: str) -> str:

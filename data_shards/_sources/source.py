@@ -43,13 +43,13 @@ def checked(
         check_classes(good)
         if lost := sorted({entry.label for entry in entries if entry.label} - {entry.label for entry in good}):
             log.warning("classes left out, with no good image: %s", ", ".join(map(repr, lost)))
-        yield split_up(good, [facts[entry.path] for entry in good], holdout, seed), facts
+        yield split_up(good, [facts[entry.path].content for entry in good], holdout, seed), facts
 
 
 @contextmanager
 def _listed(source: Path, near: Path) -> Iterator[list[Entry]]:
     tree, name = Tree(source), source.name.lower()
-    if source.is_dir() and not _parquet_files(tree):
+    if source.is_dir() and not parquet.image_sets(tree):
         yield list_folder(tree, archived=False)
     elif source.is_file() and not name.endswith((*archive.SUFFIXES, parquet.SUFFIX)):
         yield list_table(source)
@@ -69,12 +69,6 @@ def _listed(source: Path, near: Path) -> Iterator[list[Entry]]:
                 ) from error
 
 
-def _parquet_files(tree: Tree) -> list[Path]:
-    """Unless they only accompany image files."""
-    files = [file for file in tree.tables if file.suffix.lower() == parquet.SUFFIX]
-    return files if files and all(len(parts) == 1 for parts in tree.images) else []
-
-
 def _written_out(tree: Tree, unpacked: Path, images: Path) -> list[Entry]:
     source = tree.root
     if source.suffix.lower() == parquet.SUFFIX and source.is_file():
@@ -89,5 +83,5 @@ def _written_out(tree: Tree, unpacked: Path, images: Path) -> list[Entry]:
         else:
             cifar.write_cifar100(unpacked)
         tree = Tree(unpacked)
-    files = _parquet_files(tree)
+    files = parquet.image_sets(tree)
     return parquet.list_parquet(tree.root, files, images) if files else list_folder(tree, archived=True)

@@ -16,7 +16,7 @@ from data_shards.limits import read_text
 HEADINGS = {
     "path": (
         *("path", "filepath", "imagepath", "file", "filename", "image", "paths", "filepaths", "imagepaths", "files"),
-        *("filenames", "images", "imagename", "img", "imgpath", "imageid", "id"),
+        *("filenames", "images", "imagename", "img", "imgpath", "imageid", "idcode", "id"),
     ),
     "label": (
         *("label", "class", "classname", "category", "labels", "classes", "labelname", "finelabel", "species"),
@@ -42,19 +42,17 @@ class Table(NamedTuple):
     header: list[str]
     cells: Cells
 
-    def paths(self) -> list[str]:
-        return [cells[columns(self.header)["path"]].replace("\\", "/") for _, cells in self.cells]
-
     def rows(self, guess_label: bool) -> list[Row]:
-        """With `guess_label`, a column with an unknown heading is the label if it is the only one, and repeats."""
+        """With `guess_label`, unknown headings may give the label: a column of 0 and 1 per class, or the only one."""
         places, rows = columns(self.header), []
         others = [n for n, heading in enumerate(self.header) if heading and n not in places.values()]
         values = {n: [cells[n] for _, cells in self.cells] for n in others}
-        if splits := [n for n in others if {value.lower() for value in values[n]} <= {*TRAIN_NAMES, *TEST_NAMES}]:
+        if splits := [n for n in others if _are_splits({value.lower() for value in values[n]})]:
             places, others = {"split": splits[0]} | places, [n for n in others if n not in splits]
-        one_hot = "label" not in places and len(others) > 1 and all(set(values[n]) <= {"0", "1"} for n in others)
-        if guess_label and len(others) == 1 and len(set(values[others[0]])) < len(self.cells):
-            places = {"label": others[0]} | places
+        guess_label &= "label" not in places
+        one_hot = guess_label and len(others) > 1 and all(set(values[n]) <= {"0", "1"} for n in others)
+        if guess_label and len(others) == 1 and 2 * len(set(values[others[0]])) <= len(self.cells):
+            places["label"] = others[0]
         for line, cells in self.cells:
             where, row = f"{self.file}, line {line}", {column: cells[n] for column, n in places.items()}
             if one_hot:
@@ -70,6 +68,12 @@ class Table(NamedTuple):
                 raise ShardError(f"{where}: unknown split {row['split']!r}; use train, test, val or validation")
             rows.append(Row(line, row["path"].replace("\\", "/"), class_name(row.get("label", "")) or None, split))
         return rows
+
+
+def _are_splits(values: set[str]) -> bool:
+    return values <= {*TRAIN_NAMES, *TEST_NAMES} and not (
+        values.isdisjoint(TRAIN_NAMES) or values.isdisjoint(TEST_NAMES)
+    )
 
 
 def columns(header: Sequence[str]) -> dict[str, int]:

@@ -1,7 +1,6 @@
 """One 64-bit hash per image file, by which a model knows what it has learnt already."""
 
 import dataclasses
-import hashlib
 import itertools
 import logging
 from collections import Counter
@@ -9,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from data_shards._sources.check import content_key
 from data_shards.index import ShardSet
 from data_shards.read import read_images
 from data_shards.text import counted
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def fingerprint(data: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(data).digest()[:8], signed=True)
+    return int.from_bytes(content_key(data)[:8], signed=True)
 
 
 def fingerprints(shards: ShardSet, samples: np.ndarray) -> np.ndarray:

@@ -72,6 +72,22 @@ LAYOUTS = {
     "a test list alone": ("{label}/{id}.png", {"test.txt": ("", "{label}/{id}.png", "test")}),
     "captions": ("{split}/{label}/{id}.png", {"metadata.csv": ("file_name,text", "{split}/{label}/{id}.png,a bird")}),
     "a stray table": ("{split}/{label}/{id}.png", {"guesses.csv": ("path,label", "{split}/{label}/{id}.png,owl")}),
+    "Kaggle": (
+        "{split}/{id}.png",
+        {"{split}ing_set.csv": ("id_code,diagnosis", "{id},{label}"), "sample_submission.csv": ("id,label", "{id},x")},
+    ),
+    "a partial table": (
+        "{split}/{label}/{id}.png",
+        {"labels.csv": ("path,label", "train/jay/p10.png,jay\ngone.png,jay")},
+    ),
+    "predictions": (
+        "{split}/{label}/{id}.png",
+        {"labels.csv": ("path,label,known_score", "{split}/{label}/{id}.png,jay,1")},
+    ),
+    "numbers and flags": (
+        "{split}/{label}/{number}.png",
+        {"labels.txt": ("", "{index} {label}"), "metadata.csv": ("file,blurred,dark", "{number}.png,{flag},0")},
+    ),
     "CUB-200": (
         "CUB/images/{label}/{id}.png",
         {
@@ -132,8 +148,11 @@ def test_unlabelled_test_images_give_way_to_a_hold_out(tmp_path, caplog, layout,
         (("birds/{label}/{id}.png",), "if those are the classes.*if birds is one class"),
         (("{id}.png", {"a.csv": ("path,label", "{id},{label}"), "b.csv": ("path,label", "{id},x")}), "a.csv.*b.csv"),
         (("{id}.png", {"_classes.csv": ("filename,heron,jay", "{id}.png,1,1")}), "line 2: 2 classes are marked"),
-        (("{label}/{flag}.png", {"metadata.csv": ("id,label", "1,x")}), "could be .*heron.* or .*jay"),
+        (("{label}/{flag}.png", {"metadata.csv": ("id,label", "1.png,x")}), "could be .*heron.* or .*jay"),
         (("images/{id}.png", {"metadata.csv": ("id,genus,family", "{id},{label},x")}), "no column of labels"),
+        (("{label}/{id}.png", {"metadata.csv": ("id,category", "{id},bird")}), "class folder 'heron'.* 'bird'"),
+        (("images/{id}.png",), "no table of their labels"),
+        (({"train": "train/{id}.png", "test": "test1/{id}.png"},), "no train/ with class folders"),
     ],
 )
 def test_a_layout_with_two_readings_or_none_is_refused(tmp_path, layout, message):
@@ -148,6 +167,23 @@ def test_a_table_that_contradicts_the_class_folders_is_refused(tmp_path):
     table.write_text(table.read_text().replace("p01.png,heron", "p01.png,jay"))
     with pytest.raises(ShardError, match=r"p01.png is in the class folder 'heron'.* 'jay'"):
         read(tmp_path)
+
+
+def test_text_that_is_not_about_the_images_is_not_read(tmp_path):
+    for name in ("labels.txt", "README.txt", "train.jsonl"):
+        put(tmp_path, name, 'Images\nZèbre, "plains'.encode("cp1252"))
+    assert read(write(tmp_path, *LAYOUTS["a table per split"])) == WHOLE
+
+
+def test_a_column_with_one_splits_name_is_no_split(tmp_path):
+    table = write(tmp_path, "{id}.png", {"a.csv": ("path,label,source", "{id}.png,{label},train")}) / "a.csv"
+    assert len(read(table)["test"]) == 3
+
+
+def test_pngs_whose_crcs_collide_are_not_copies(tmp_path, caplog):
+    for n in range(1000):
+        put(tmp_path, f"{n % 2}/{n}.png", encode(noise(2, 2, n)))
+    assert (len(read(tmp_path)["test"]), caplog.messages) == (200, [])
 
 
 def test_classes_whose_names_hold_a_splits_stay_classes(tmp_path):
@@ -245,7 +281,7 @@ def test_a_parquet_set_local_or_on_the_hub(tmp_path, monkeypatch):
     monkeypatch.setattr("fsspec.filesystem", {"hf": Hub()}.__getitem__)
     for name, data in PARQUET.items():
         Hub().pipe_file(f"hf://datasets/owner/birds/{name}", put(tmp_path / "in", name, data))
-    put(tmp_path / "in", "banner.png")
+    put(tmp_path / "in", "assets/banner.png")
     assert read(tmp_path / "in") == WHOLE
     assert read(tmp_path / "in" / next(iter(PARQUET)), 0)["train"] == WHOLE["train"]
     command.main(["hf://datasets/owner/birds", str(tmp_path / "out")])
@@ -257,6 +293,7 @@ def test_a_parquet_set_local_or_on_the_hub(tmp_path, monkeypatch):
     ("files", "message"),
     [
         ({"small/train-0.parquet": parquet("train"), "large/train-0.parquet": parquet("train")}, "several sets"),
+        ({f"{name}-0.parquet": parquet("train") for name in ("train", "test", "test_blur")}, "several sets"),
         ({"train-0.parquet": parquet("train")[:-9]}, r"in/train-0.parquet cannot be read as Parquet"),
     ],
 )

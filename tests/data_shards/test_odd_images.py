@@ -64,8 +64,9 @@ def test_what_a_tiff_states_is_followed(data, shares):
 def test_a_jpeg_with_no_end_marker_is_whole_and_one_with_less_is_not(side, seed, progressive):
     data = encode(noise(side, side, seed), "JPEG", progressive=progressive)
     np.testing.assert_array_equal(decode(data[:-2]), decode(data))
-    with pytest.raises(ShardError, match="damaged"):
-        decode(data[:-12])
+    for end in (-12, data.rindex(b"\xff\xda")):
+        with pytest.raises(ShardError):
+            decode(data[:end])
 
 
 @pytest.mark.parametrize(
