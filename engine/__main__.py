@@ -11,7 +11,7 @@ COMMANDS = {
     "evaluate": ("engine.evaluate", "score a model on labelled images"),
     "export": ("engine.export", "write a model as ONNX"),
     "train": ("engine.train", "run an experiment: any method, task by task"),
-    "report": ("engine.report", "compare runs on one page"),
+    "report": ("engine.report", "compare runs on a page, in a table or in a figure"),
     "pack": ("data_shards.pack", "pack images into shards"),
     "verify": ("data_shards.verify", "check shards against their checksums"),
     "adopt": ("data_shards.adopt", "index WebDataset tars that were written elsewhere"),

@@ -23,6 +23,8 @@ class TrainCommand:
 
     shards: str | None = None
     """A folder or URL with WebDataset shards, or anything that `nacre pack` takes, such as a folder of photos."""
+    config: Annotated[Path | None, tyro.conf.arg(metavar="FILE.toml")] = None
+    """Flags from a file, and values to sweep over. Flags that are typed override it."""
     recipe: str | None = None
     """Start from the settings of a published result. Other flags still override them."""
     list_recipes: tyro.conf.FlagCreatePairsOff[bool] = False
@@ -35,12 +37,20 @@ class TrainCommand:
     """How many tasks the classes are split into. Default: 10, or fewer so that each has two; 1 with --from."""
     task_sizes: tuple[int, ...] = ()
     """The number of classes in each task, instead of --tasks."""
+    increment: int | None = None
+    """The number of classes in each task, or in each after --base, instead of --tasks."""
+    base: int | None = None
+    """With --increment: the number of classes in the first task."""
     task_classes: Path | None = None
     """A JSON file with a list of class names for each task, instead of --tasks and --order-seed."""
     order_seed: int | None = ORDER_SEED
     """Shuffles the sorted class names. None keeps them sorted."""
     validation: Annotated[float | None, tyro.conf.arg(metavar="SHARE")] = None
     """Hold out this share of each class's training images, and report on them in place of the test split."""
+    shots: int | None = None
+    """Train on at most this many images per class."""
+    long_tail: Annotated[float | None, tyro.conf.arg(metavar="RATIO")] = None
+    """Thin the training images until the largest class is this many times the smallest."""
     methods: tuple[str, ...] = ()
     """One run for each of these values of --method, in subfolders of --out. A flag applies to those that read it."""
     seeds: tuple[int, ...] = ()
@@ -61,7 +71,8 @@ class TrainCommand:
     hardware: Annotated[Hardware, tyro.conf.arg(name="")] = Hardware()
 
     def __post_init__(self) -> None:
-        require_range(self, "", 1, math.inf, "tasks")
+        require_range(self, "", 1, math.inf, "tasks", "increment", "shots", "long_tail")
+        require_range(self, "", 0, math.inf, "base")
         require_range(self, "", 0, 2**32 - 1, "order_seed", "checkpoint_seconds", "disk_cache_gb")
         if self.validation is not None and not 0 < self.validation < 1:
             raise FlagError(f"--validation is a share above 0 and below 1, such as 0.2, not {self.validation}")
@@ -71,6 +82,10 @@ class TrainCommand:
             raise FlagError("give --task-sizes or --task-classes, not both")
         if self.tasks and (self.task_sizes or self.task_classes):
             raise FlagError("--task-sizes and --task-classes take the place of --tasks; give only one")
+        if self.increment and (self.tasks or self.task_sizes or self.task_classes):
+            raise FlagError("--increment takes the place of --tasks, --task-sizes and --task-classes; give only one")
+        if self.base is not None and not self.increment:
+            raise FlagError("--base needs --increment")
         if self.test_shards and not self.parent:
             raise FlagError("--test-shards only goes with --from")
         if not all(0 <= seed < 2**32 for seed in (*self.seeds, *self.order_seeds)):
@@ -118,11 +133,11 @@ def parse(args: Sequence[str], prog: str = PROG) -> Typed:
         everything, prog=prog, args=args, description=f"{TrainCommand.__doc__}\n\nMethods: {', '.join(METHODS)}."
     )
     values = vars(parsed.settings) | flatten({group: vars(getattr(parsed, group)) for group in groups})
-    names = frozenset(name for arg in args if arg.startswith("--") for name in _names(arg))
+    names = frozenset(name for arg in args for name in flag_names(arg))
     return Typed(parsed, names, {name: value for name, value in values.items() if name in names})
 
 
-def _names(arg: str) -> tuple[str, str]:
+def flag_names(arg: str) -> tuple[str, ...]:
     """What a flag sets: its own name, or that without the "no" of a switch."""
     group, dot, field = arg[2:].partition("=")[0].replace("-", "_").rpartition(".")
-    return group + dot + field, group + dot + field.removeprefix("no_")
+    return (group + dot + field, group + dot + field.removeprefix("no_")) if arg.startswith("--") else ()

@@ -1,18 +1,20 @@
 """From a command line to its runs' plans. What the flags leave open comes from --from, a recipe or the demo."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from data_shards.index import ShardSet, short_name
 from data_shards.locate import without_credentials
 from engine.cli import demo
+from engine.cli.config import as_toml
 from engine.cli.flags import TrainCommand, Typed
 from engine.data import tasks
 from engine.data.budget import host_share
 from engine.data.decoded import RememberingSet
 from engine.data.fingerprints import unlearnt_tests
+from engine.data.protocols import thinned
 from engine.data.validation import held_out
 from engine.errors import FlagError, NacreError
 from engine.methods.base import TRAINING
@@ -29,10 +31,34 @@ from engine.store.saved import SEEN, SavedModel
 
 # What may differ from the run named by --from. Anything else would change the meaning of what that run has learnt.
 ADJUSTABLE = (*TRAINING, "retention", "loss", "seed")
+PROTOCOL = ("task_sizes", "task_classes", "base", "increment", "shots", "long_tail", "validation")
 
 
-def plan_runs(typed: Typed, shards: ShardSet, local_ranks: int, tests: Sequence[ShardSet] = ()) -> list[Plan]:
-    """One for each method, class order and seed. They share the decoded images, as far as those fit."""
+def plan_groups(
+    variants: Mapping[str, Typed], sets: Mapping[str, ShardSet], local_ranks: int
+) -> dict[str, tuple[Typed, list[Plan]]]:
+    """The plans that differ only in their seeds, by variant and method. `sets` are by location."""
+    groups: dict[str, tuple[Typed, list[Plan]]] = {}
+    if len(variants) > 1:
+        room = host_share(next(iter(variants.values())).command.hardware) / local_ranks / len(sets)
+        sets = {location: RememberingSet.of(shards, room) for location, shards in sets.items()}
+    planned = []
+    for variant, typed in variants.items():
+        shards, *tests = (sets[each] for each in (typed.command.shards or str(demo.SHARDS), *typed.command.test_shards))
+        for plan in plan_runs(typed, shards, local_ranks, tests, variant):
+            if (run := (plan.identity, plan.weights, plan.hardware)) not in planned:  # it may ignore what is swept
+                planned.append(run)
+                groups.setdefault(f"{variant} {plan.settings.method}".strip(), (typed, []))[1].append(plan)
+    return groups
+
+
+def plan_runs(
+    typed: Typed, shards: ShardSet, local_ranks: int, tests: Sequence[ShardSet] = (), variant: str = ""
+) -> list[Plan]:
+    """One for each method, class order and seed. They share the decoded images, as far as those fit.
+
+    `variant` starts the names of their subfolders.
+    """
     command = typed.command
     if command.methods and "method" in typed.names:
         raise FlagError("give --method or --methods, not both")
@@ -48,7 +74,7 @@ def plan_runs(typed: Typed, shards: ShardSet, local_ranks: int, tests: Sequence[
             typed.settings | ({"method": method} if method else {}) | ({} if seed is None else {"seed": seed})
         )
         base = _base(command, recipe, parent, given.get("method"))
-        parts = [short_name(method)] if method else []
+        parts = [variant] * bool(variant) + ([short_name(method)] if method else [])
         parts += [f"order-{order}-seed-{given.get('seed', base.seed)}"] if command.seeds or command.order_seeds else []
         plans.append(_plan(command, base, given, order, sources, parent, command.out and command.out / "-".join(parts)))
     if all(plan.begun_in_format == FORMAT_VERSION for plan in plans):  # such flags used to be accepted
@@ -62,21 +88,25 @@ def overridden(recipe: Recipe, plan: Plan, typed: Typed) -> list[str]:
     own |= {"tasks": recipe.tasks, "order_seed": recipe.order_seed}
     given = used(plan.settings) | {"tasks": len(plan.tasks), "order_seed": plan.origin["order_seed"]}
     changed = [name for name, value in own.items() if given.get(name, value) != value and name != "seed"]
-    replacing = [name for name in ("task_sizes", "task_classes", "order_seeds", "validation") if name in typed.names]
+    replacing = [name for name in (*PROTOCOL, "order_seeds") if name in typed.names]
     return [flag(name) for name in changed + replacing]
 
 
 def _sources(command: TrainCommand, sources: list[ShardSet], parent: SavedModel | None) -> list[ShardSet]:
     if parent and sources[1:] and not command.validation and (seen := parent.tensors().get(SEEN)) is not None:
         sources = [sources[0], *(unlearnt_tests(source, seen[:, 0].numpy()) for source in sources[1:])]
-    if not command.validation:
-        return sources
-    if parent and command.test_shards and parent.record.environment["config"].get("validation") != command.validation:
+    if (
+        command.validation
+        and parent
+        and command.test_shards
+        and parent.record.environment["config"].get("validation") != command.validation
+    ):
         raise NacreError(
             f"--from {parent.folder} was not trained with --validation {command.validation}, so it may "
             "have seen the images that would be held out of --test-shards; leave --test-shards out"
         )
-    return [held_out(source, command.validation) for source in sources]
+    first, *others = (held_out(source, command.validation) if command.validation else source for source in sources)
+    return [thinned(first, command.shots, command.long_tail), *others]
 
 
 def _base(command: TrainCommand, recipe: Recipe | None, parent: SavedModel | None, method: str | None) -> Settings:
@@ -118,10 +148,18 @@ def _plan(
         "tasks": len(inherited + added),
         "order_seed": order,
         "validation": command.validation,
+    } | {name: value for name in ("shots", "long_tail") if (value := getattr(command, name))}
+    resolved = {name: getattr(command, name) for name in (*PROTOCOL, "recipe", "weights")} | {
+        "shards": command.shards and origin["shards"],
+        "tasks": None if command.task_sizes or command.task_classes or command.increment else len(added),
+        "order_seed": "None" if order is None else order,
+        "from": command.parent,
+        "test_shards": tuple(map(without_credentials, command.test_shards)),
+        "precision": command.hardware.precision,
     }
     plan = Plan(
         settings, inherited + added, sources, command.validation, parent, command.weights, command.hardware,
-        command.checkpoint_seconds, origin, out, version,
+        command.checkpoint_seconds, origin, out, version, as_toml(resolved | dict(sorted(used(settings).items()))),
     )  # fmt: skip
     if parent and plan.folder.resolve().is_relative_to(parent.folder.resolve()):
         raise NacreError(f"--out must lie outside --from {parent.folder}, which is left untouched")
@@ -131,6 +169,10 @@ def _plan(
 def _tasks(command: TrainCommand, classes: tuple[str, ...], order: int | None, version: int) -> Tasks:
     if command.task_classes:
         return tasks.read_task_classes(command.task_classes, classes)
+    if command.increment:
+        return tasks.cut(
+            tasks.class_order(classes, order), tasks.incremental_sizes(len(classes), command.base, command.increment)
+        )
     if command.recipe:
         count = RECIPES[command.recipe].tasks
     elif command.parent or not command.shards:

@@ -20,6 +20,8 @@ class RememberingSet(ShardSet):
     @staticmethod
     def of(shards: ShardSet, room: float) -> "RememberingSet":
         """Keeps as many shards as fit, decoded, into `room` bytes."""
+        if isinstance(shards, RememberingSet):
+            return shards
         samples = np.concatenate([shards.train, shards.test])
         sizes = np.bincount(samples["shard"], 3.0 * samples["height"] * samples["width"])
         return RememberingSet(**vars(shards), kept=frozenset(np.flatnonzero(sizes.cumsum() <= room).tolist()))

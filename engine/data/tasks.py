@@ -33,6 +33,13 @@ def even_sizes(classes: int, tasks: int) -> list[int]:
     return [classes // tasks + (task < classes % tasks) for task in range(tasks)]
 
 
+def incremental_sizes(classes: int, base: int | None, increment: int) -> list[int]:
+    if (base or increment) > classes:
+        raise NacreError(f"--{'base' if base else 'increment'} is more than the {classes} classes in the shards")
+    starts = [0, *range(base or increment, classes, increment), classes]
+    return [end - start for start, end in itertools.pairwise(starts)]
+
+
 def cut(order: Sequence[str], sizes: Sequence[int]) -> list[list[str]]:
     if sum(sizes) != len(order):
         raise NacreError(f"--task-sizes add up to {sum(sizes)}, but the shards have {len(order)} classes")

@@ -125,6 +125,7 @@ class Model:
         self.begin(task.classes)
         schedule = self._schedule_for(len(task.classes), len(task.labels), speaks)
         trace, before, folds = None, None, None
+        parameters = sum(parameter.numel() for parameter in method.trainable()) if schedule else 0
         follows = method.task > 0 and method.drifts and method.classifier.follows
         if schedule and (follows or method.surveys):
             with torch.no_grad(), advice_if_out_of_memory("lower --eval-batch-size"):
@@ -159,6 +160,7 @@ class Model:
             "train_images": len(task.labels),
             "schedule": dataclasses.asdict(schedule) if schedule else None,
             "trace": trace,
+            "parameters": parameters,
             "held_out": held_out and self._summary(*held_out),
         }
 

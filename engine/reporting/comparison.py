@@ -2,11 +2,11 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from statistics import fmean, stdev
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine.errors import NacreError
 from engine.settings import flatten
@@ -17,6 +17,8 @@ Results = dict[str, Any]
 
 # Flags that leave the experiment the same. The data and the weights are compared by their hashes instead.
 INCIDENTAL = ("seed", "order-seed", "shards", "weights", "from", "device", "ranks", "as-published")
+PROTOCOL = ("shots", "long-tail", "validation", "tasks", "sizes", "tested", "gaps", "data")
+PLANNED = ("recipe", "pearl.slice-rows", "coda.share")
 
 
 @dataclass(frozen=True)
@@ -78,16 +80,50 @@ def group_runs(folders: Sequence[Path]) -> list[Group]:
     for folder in {each.resolve(): each for given in folders for each in runs_in(given)}.values():
         run = read_results(folder)
         members[frozenset(_traits(run).items())][folder] = run
-    everyone = [_traits(next(iter(runs.values()))) for runs in members.values()]
-    groups = []
-    for traits, runs in zip(everyone, members.values(), strict=True):
+    names = _names([_traits(next(iter(runs.values()))) for runs in members.values()])
+    return list(map(Group, names, members.values()))
+
+
+def _names(everyone: Sequence[dict[str, str]]) -> Iterator[str]:
+    for traits in everyone:
         # Different data is named across methods too, because such curves cannot be compared.
-        rivals = [o for o in everyone if o["method"] == traits["method"] or o["data"] != traits["data"]]
+        rivals = [o for o in everyone if o["method"] == traits["method"] or o.get("data") != traits.get("data")]
         words = [traits["method"].removeprefix("method "), *["as published"] * (traits["maths"] == "as published")]
-        rivals = [other for other in rivals if other["maths"] == traits["maths"] or other["data"] != traits["data"]]
-        for key, word in traits.items():
-            alike = [other for other in rivals if key == "maths" or other.get(key) == word]
-            if len(alike) < len(rivals):
-                rivals, words = alike, [*words, word]
-        groups.append(Group(", ".join(words), runs))
-    return groups
+        rivals = [o for o in rivals if o["maths"] == traits["maths"] or o.get("data") != traits.get("data")]
+        yield ", ".join(words + _telling(traits | {"maths": ""}, [other | {"maths": ""} for other in rivals]))
+
+
+def _telling(traits: dict[str, str], rivals: Sequence[dict[str, str]]) -> list[str]:
+    """Just enough of the traits to tell them from the rivals'."""
+    words: list[str] = []
+    for key, word in traits.items():
+        alike = [other for other in rivals if other.get(key) == word]
+        if len(alike) < len(rivals):
+            rivals, words = alike, [*words, word]
+    return words
+
+
+class Grid(NamedTuple):
+    """The groups by method, with its settings, and by experiment: the data set, with its protocol."""
+
+    methods: list[str]
+    experiments: list[str]
+    cells: dict[tuple[str, str], Group]
+
+
+def arrange(groups: Sequence[Group]) -> Grid:
+    everyone = [_traits(group.first) for group in groups]
+    sets = [PurePosixPath(str(group.first["config"]["shards"])).name for group in groups]
+    protocols = [{key: traits.get(key, f"no {key}") for key in PROTOCOL} for traits in everyone]
+    experiments = [
+        ", ".join([name, *_telling(own, [other for other, same in zip(protocols, sets, strict=True) if same == name])])
+        for name, own in zip(sets, protocols, strict=True)
+    ]
+    # What follows from the experiment sets no row apart, unless two groups would otherwise share a cell.
+    for ignored in ((*PROTOCOL, *PLANNED), PROTOCOL):
+        methods = list(
+            _names([{key: word for key, word in traits.items() if key not in ignored} for traits in everyone])
+        )
+        if len(cells := dict(zip(zip(methods, experiments, strict=True), groups, strict=True))) == len(groups):
+            break
+    return Grid(list(dict.fromkeys(methods)), list(dict.fromkeys(experiments)), cells)

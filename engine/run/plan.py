@@ -27,6 +27,7 @@ class Plan:
     origin: dict[str, Any]  # the flags behind all this, for results.json
     out: Path | None
     begun_in_format: int = FORMAT_VERSION
+    resolved: str = ""  # a --config file that gives this plan
 
     @property
     def identity(self) -> Identity:

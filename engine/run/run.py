@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import Any
 
+from data_shards.files import write_whole
 from data_shards.verify import verify
 from engine.data.tasks import Task
 from engine.errors import NacreError
@@ -20,6 +21,8 @@ from engine.runtime.device import Runtime
 from engine.runtime.world import World
 from engine.store.record import Record, TaskRecord
 from engine.store.results import results_of, summary_line, task_line
+
+RESOLVED_FILE = "resolved.toml"
 
 type Say = Callable[[str], None]
 
@@ -72,6 +75,8 @@ def _learn(plan: Plan, runtime: Runtime, say: Say) -> Record:
             checkpoints.identity = dataclasses.replace(plan.identity, weights=learner.model.vit.pretrained.digest)
             if learner.own_backbone and leads:
                 folder.keep_backbone(learner.own_backbone, plan.weights)
+            if leads and not (plan.folder / RESOLVED_FILE).exists():
+                write_whole(plan.folder / RESOLVED_FILE, plan.resolved.encode(errors="replace"))
             _announce(plan, runtime, say)
             _recount(plan, learner.history, 0, say)
             tests = TestSet(learner.model.method, learner.model.preprocess)

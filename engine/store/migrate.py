@@ -78,7 +78,13 @@ def _history(old: list[dict[str, Any]], tasks: list[list[str]], extended: bool) 
         accuracy = None if lost else task["accuracy"]
         new.append(
             task
-            | {"accuracy": accuracy, "tested_accuracy": task["accuracy"], "inherited_untested": lost, "held_out": None}
+            | {
+                "accuracy": accuracy,
+                "tested_accuracy": task["accuracy"],
+                "inherited_untested": lost,
+                "held_out": None,
+                "parameters": None,
+            }
         )
         tested = max(tested, task["test_classes"])
     return new

@@ -18,6 +18,7 @@ class Lesson(TypedDict):
     train_images: int
     schedule: dict[str, Any] | None
     trace: Trace | None
+    parameters: int | None  # that its steps trained, if that is on record
     held_out: Estimate | None  # on some of those images, before they were added
 
 

@@ -34,6 +34,7 @@ def results_of(record: Record) -> dict[str, Any]:
     for task in history:
         seconds.update(task["seconds"])
     trained = sum(task["train_images"] * task["schedule"]["epochs"] for task in history if task["schedule"])
+    sizes = [task["parameters"] for task in history]
     fitted = sum(task["train_images"] for task in history)
     return {
         "format_version": RESULTS_VERSION,
@@ -41,6 +42,7 @@ def results_of(record: Record) -> dict[str, Any]:
         "curve": curve,
         "average_accuracy": metrics.mean(curve) if covered else None,
         "final_accuracy": curve[-1],
+        "balanced_accuracy": None if curve[-1] is None else metrics.estimate(evaluation)["class_mean"],
         "tested_accuracy": history[-1]["tested_accuracy"],
         "forgetting": forgetting(history),
         "matrix": [task["by_task"] for task in history],
@@ -54,6 +56,7 @@ def results_of(record: Record) -> dict[str, Any]:
         "versions": environment["versions"],
         "hashes": {"weights": record.backbone["sha256"], "data": record.data},
         "seconds": {phase: round(total, 3) for phase, total in seconds.items()},
+        "trained_parameters": None if None in sizes else max(filter(None, sizes), default=0),
         "images_per_second": {
             "train": round(trained / seconds["train"], 1) if trained and seconds["train"] else None,
             "fit": round(fitted / seconds["fit"], 1) if seconds["fit"] else None,
@@ -80,6 +83,8 @@ def summary_line(results: Mapping[str, Any]) -> str:
     if not any(task["test_images"] for task in results["tasks"]):
         return "nothing was evaluated, because there are no test images"
     line = "  ".join(f"{label} {percent(results[key])}" for label, key in SUMMARY.items())
+    if percent(results.get("balanced_accuracy")) not in (percent(None), percent(results["final_accuracy"])):
+        line += f"  balanced {percent(results['balanced_accuracy'])}"
     if results["tasks"][-1]["inherited_untested"]:
         line += f"  tested classes alone {percent(results['tested_accuracy'])}"
     line += "  (as published)" * results["config"]["as_published"]

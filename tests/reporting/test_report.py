@@ -99,7 +99,8 @@ def test_a_report_replaces_only_a_report(train, refusal, tmp_path):
     run, out = train("--method", "simplecil"), ["--out", str(tmp_path / "page.html")]
     for _ in range(2):
         report.main([str(run), *out])
-    assert "not a report" in refusal(report.main, [str(run), "--out", str(run / "results.json")])
+    (run / "mine.html").write_text("<!doctype html>")
+    assert "not a report" in refusal(report.main, [str(run), "--out", str(run / "mine.html")])
     (tmp_path / "empty").mkdir()
     assert "holds no results.json" in refusal(report.main, [str(tmp_path / "empty"), *out])
     for text in ("{", "[]", json.dumps({"format_version": 1})):
