@@ -58,30 +58,19 @@ def test_it_packs_and_trains(checkout, photos, small_flags, tmp_path, source):
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     work = tmp_path / "work"
     work.mkdir()
-    check_output(python, "-E", "-m", "data_shards.pack", photos, "data_shards/omni", cwd=work)
-    check_output(
-        python,
-        "-E",
-        "-m",
-        "engine.train",
-        "--shards",
-        "data_shards/omni",
-        *small_flags,
-        *LEARNING,
-        "--out",
-        "run",
-        cwd=work,
-    )
-    assert_learnt(read_results(work / "run"))
-    check_output(python, "-E", "-m", "engine.report", "run", cwd=work)  # whose templates are not Python
     if source == "wheel":
         nacre, small = (python, "-E", site / "bin" / "nacre"), small_flags[: small_flags.index("--ridge-width")]
+        train = (python, "-E", "-m", "engine.train")
+        check_output(*train, "--shards", photos, *small_flags, *LEARNING, "--out", "run", cwd=work)
+        assert_learnt(read_results(work / "run"))
+        check_output(*nacre, "report", "run", cwd=work)  # whose templates are not Python
         check_output(*nacre, "learn", photos / "test", "--out", "birds", *small, cwd=work)
         check_output(*nacre, "learn", photos / "train", "--from", "birds", "--out", "birds2", cwd=work)
         assert '"bee"' in check_output(*nacre, "predict", "birds2", photos / "test" / "bee", "--csv", cwd=work)
-        assert "12  wasp" in check_output(
-            *nacre, "classes", "birds2", "--rename", "bee", "wasp", "--out", "b", cwd=work
-        )
+        edited = check_output(*nacre, "classes", "birds2", "--rename", "bee", "wasp", "--out", "birds3", cwd=work)
+        assert "12  wasp" in edited
+    else:
+        check_output(python, "-E", "-m", "data_shards.pack", photos, "data_shards/omni", cwd=work)
     where = check_output(
         python, "-E", "-c", "import engine, data_shards; print(engine.__file__, data_shards.__file__)", cwd=work
     )

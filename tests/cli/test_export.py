@@ -12,7 +12,10 @@ from tests.commands import ROOT, run_module
 from tests.models import predictions, score_table, small_learner, torchvision_batch
 
 
-@pytest.mark.parametrize("method", METHODS)
+# PEARL and VPT-deep export all that these three would: adapters, the ridge, two branches and prompts.
+@pytest.mark.parametrize(
+    "method", [name for name in METHODS if name not in ("ranpac", "aper-adapter", "aper-vpt-shallow")]
+)
 def test_onnxruntime_gives_the_engines_scores(train, photos, small_flags, tmp_path, capsys, method):
     run, out = tmp_path / "run", tmp_path / "exported" / "model.onnx"
     if method == "simplecil":  # the quickest also stands for a model saved from Python, and for a real process

@@ -79,7 +79,7 @@ def test_odd_images_are_the_same_picture_as_in_training(small_flags, tmp_path):
     learner = small_learner(small_flags, method="simplecil")
     learner.learn(tmp_path)
     found = {prediction.path.name: prediction.top[0] for prediction in learner.predict(tmp_path)}
-    assert found == {name: (name, pytest.approx(1, abs=1e-6)) for name in kinds}
+    assert found == {name: (name, pytest.approx(1, abs=1e-6), None) for name in kinds}
 
 
 def test_bad_files_are_named_and_the_rest_classified(train, photos, tmp_path):

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bench.scenario import random_backbone
-from engine import Learner, Settings
+from engine import Learner, NacreError, Settings
 from engine.heads.calibration import CAUTION, Calibration
 from engine.methods.registry import resolve
 from engine.model.held_out import NEVER, deal
@@ -43,6 +43,12 @@ def test_any_instalments_equal_learning_at_once(small_flags, photos, frozen, par
     assert slowly.model.counts == at_once.model.counts
     expected = scores_of(at_once, photos, at_once.classes)
     torch.testing.assert_close(scores_of(slowly, photos, at_once.classes), expected, atol=1e-4, rtol=0)
+
+
+def test_another_method_refuses_known_classes(small_flags, photos):
+    (learner := small_learner(small_flags, method="ranpac")).learn(photos, classes=["ant", "bee"])
+    with pytest.raises(NacreError, match="already knows 'ant', 'bee'; --method ranpac takes only new"):
+        learner.learn(photos)
 
 
 def test_a_backbone_that_adapts_takes_known_classes_too(small_flags, photos, tmp_path):

@@ -184,7 +184,6 @@ def test_mistakes_are_named(learner, parts, small_flags, tmp_path):
     with pytest.raises(ShardError, match=r"damaged/.*\.tar"):
         learner.learn(damaged)
     for cause, call in {
-        "already knows 'ant', 'bee'": lambda: learner.learn(parts[0]),
         "no class 'owl'": lambda: learner.learn(parts[1], classes=["cat", "owl"]),
         "take a list": lambda: learner.learn(parts[1], tests=parts[0]),
         "gone.jpg: no such file": lambda: learner.predict("gone.jpg"),
@@ -212,7 +211,7 @@ def test_nothing_is_saved_over_and_a_failed_save_leaves_nothing(learner, train, 
     def full_disk(*_):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr("engine.store.files.save_file", full_disk)
+    monkeypatch.setattr("safetensors.torch.save_file", full_disk)
     with pytest.raises(NacreError, match="No space left"):
         learner.save(tmp_path / "failed")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["run", "saved"]

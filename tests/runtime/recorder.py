@@ -6,6 +6,7 @@ python -m tests.runtime.recorder JOBS.json, where the file holds a list of flag 
 import json
 import shutil
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -46,9 +47,9 @@ def record(jobs, world=None):
     world = world or train.join_world(commands[0].command)
     Checkpoints.keep = keep_and_copy
     try:
-        with world.guard():
+        with world.guard(), ExitStack() as opened:
             for command in commands:
-                train.train(command, world)
+                train.train({"": command}, world, opened)
     finally:
         Checkpoints.keep = keep
 

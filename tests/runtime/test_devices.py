@@ -8,6 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import safetensors.torch
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -15,7 +16,6 @@ from engine import Hardware, Learner, NacreError, Settings
 from engine.data import images
 from engine.runtime.device import Runtime
 from engine.runtime.kernels import OPS, Choice
-from engine.store import files
 from tests.commands import environment, read_results
 from tests.models import CPU, small_learner, weights_of
 
@@ -91,7 +91,7 @@ def selection(monkeypatch):
 
 def test_the_decoding_and_checkpoint_threads_select_the_device(train, selection, monkeypatch):
     seen = set()
-    for module, name in [(images, "decode_samples"), (files, "save_file")]:
+    for module, name in [(images, "decode_samples"), (safetensors.torch, "save_file")]:
 
         def watched(*args, name=name, call=getattr(module, name)):  # noqa: B008
             if threading.current_thread() is not threading.main_thread():

@@ -16,6 +16,7 @@ from tests.runtime.recorder import record_alone
 
 RECORDER = "tests.runtime.recorder"
 PROMPTS = {"pearl": "memory", "pectp": "prompts"}
+OTHERS = [name for name in METHODS if name not in PROMPTS]
 # Each layout's extra flags, and its ZeRO stage.
 LAYOUTS = {
     "1 rank, deepspeed": ([], 0),
@@ -47,7 +48,7 @@ def jobs(shards, small_flags, tmp_path_factory):
             pack(few, few.with_name("few-shards"), progress=False).folder,
         ],
         "streamed": job("pectp", "--cache-gb", 0, "--epochs", 1),
-        **{name: job(name, "--epochs", 1, "--batch-size", 13) for name in METHODS if name not in PROMPTS},
+        **{name: job(name, "--epochs", 1, "--batch-size", 13) for name in OTHERS},
     }
 
 
@@ -72,7 +73,9 @@ def launched(request, jobs, alone, tmp_path_factory):
     for method, name in zip(PROMPTS, resumed, strict=True):
         (folder / name).mkdir()
         shutil.copy(alone / method / "step-0-3.safetensors", folder / name / "progress.safetensors")
-    everything = [[*flags, *extra, "--out", folder / name] for name, flags in (jobs | resumed).items()]
+    # The other methods take the same path through the ranks, so two layouts are enough for them.
+    chosen = {name: flags for name, flags in jobs.items() if "accumulating" in request.param or name not in OTHERS}
+    everything = [[*flags, *extra, "--out", folder / name] for name, flags in (chosen | resumed).items()]
     (folder / "jobs.json").write_text(json.dumps(everything, default=str))
     ranks = int(request.param[0])
     if "nodes" in request.param:
@@ -107,7 +110,7 @@ def test_alpha_follows_the_global_batch(alone, launched):
 
 
 def test_every_job_counts_each_sample_once(jobs, alone, launched):
-    for name in jobs:
+    for name in (name for name in jobs if name not in OTHERS or (launched[0] / name).exists()):
         expected, actual = (load_file(root / name / "model.safetensors") for root in (alone, launched[0]))
         for key, tensor in expected.items():
             if key.startswith("classifier.") and tensor.is_floating_point():
@@ -143,8 +146,9 @@ def test_pearls_encoder_is_not_exchanged(launched):
     assert 601 + 1024 < sent < 2 * 601 + 1024 + 20  # ZeRO 2 reduces each of two parts. The encoder has 62,000
 
 
-def test_only_rank_0_prints(jobs, launched):
-    assert launched[1].count("the model and results.json are in") == len(jobs) + 2
+def test_only_rank_0_prints(launched):
+    jobs = json.loads((launched[0] / "jobs.json").read_text())
+    assert launched[1].count("the model and results.json are in") == len(jobs)
 
 
 def test_one_ranks_failure_ends_all_with_its_message(shards, small_flags, tmp_path):

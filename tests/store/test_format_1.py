@@ -9,7 +9,7 @@ import pytest
 
 from data_shards.locate import open_shards
 from data_shards.verify import verify
-from engine import Learner, report
+from engine import Learner, classes, report
 from engine.reporting.comparison import group_runs
 from engine.run.checkpoints import Checkpoints
 from engine.train import main
@@ -39,6 +39,16 @@ def assert_scores(folder, expected):
     predictions = Learner.load(folder, hardware=CPU).predict("images", top=99)
     found = [{entry.label: entry.score for entry in prediction.top} for prediction in predictions]
     assert found == [pytest.approx(scores, abs=1e-4) for scores in expected]
+
+
+def test_classes_can_be_renamed_and_removed_but_have_no_counts(capsys, refusal):
+    one, other, *rest = Learner.load("simplecil", hardware=CPU).classes
+    classes.main(["simplecil", "--remove", one, "--out", "fewer"])
+    assert f"?  {other}" in capsys.readouterr().out
+    assert Learner.load("fewer", hardware=CPU).classes == [other, *rest]
+    assert "without its classes' image counts" in refusal(
+        classes.main, ["simplecil", "--merge", one, other, "--out", "x"]
+    )
 
 
 def test_the_shards_are_whole():
