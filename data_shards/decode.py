@@ -12,10 +12,10 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from data_shards.depth import shallow_colour, shallow_grey
 from data_shards.errors import ShardError
-from data_shards.limits import Allowance
+from data_shards.limits import Allowance, shortened
 from data_shards.mending import mended
 
-MAX_SHORT_SIDE, MAX_LONG_SIDE = 512, 16_384
+MAX_SHORT_SIDE = 512
 MAX_PIXELS = 160_000_000
 _DECODING = Allowance(64_000_000)  # the pixels that all threads hold at full size
 
@@ -148,12 +148,6 @@ def _plain_png(data: bytes) -> Image.Image | None:
 def _capped(size: tuple[int, int]) -> tuple[int, int]:
     scale = min(1.0, MAX_SHORT_SIDE / min(size))
     return shortened(round(size[0] * scale), round(size[1] * scale))
-
-
-def shortened(one: int, other: int) -> tuple[int, int]:
-    """The sides of a picture, with the longer one capped."""
-    scale = min(1.0, MAX_LONG_SIDE / max(one, other))
-    return max(1, round(one * scale)), max(1, round(other * scale))
 
 
 def _finish(image: Image.Image, size: tuple[int, int], box: tuple[float, float, float, float] | None) -> Image.Image:

@@ -13,9 +13,9 @@ from typing import Protocol
 
 import numpy as np
 
-from data_shards.decode import MAX_LONG_SIDE, shortened
 from data_shards.errors import ShardError
 from data_shards.files import leaves_folder, write_whole
+from data_shards.limits import MAX_LONG_SIDE, shortened
 from data_shards.text import counted, some_of, visible
 
 FORMAT_VERSION = 1

@@ -9,6 +9,7 @@ from pathlib import Path
 from data_shards.errors import ShardError
 
 MAX_FILE_BYTES = 1_000_000_000  # of an image or a table
+MAX_LONG_SIDE = 16_384  # of a decoded picture
 MAX_MEMBERS = 20_000_000
 MAX_EXPANSION, FREE_BYTES = 100, 1_000_000_000  # an archive may hold this many times its size, and this much more
 
@@ -52,6 +53,12 @@ class Expansion:
             )
         if self._bytes > self._room:
             raise ShardError(f"{self._archive} holds more than the {self._room / 1e9:,.1f} GB that the disk has free")
+
+
+def shortened(one: int, other: int) -> tuple[int, int]:
+    """The sides of a picture, with the longer one capped."""
+    scale = min(1.0, MAX_LONG_SIDE / max(one, other))
+    return max(1, round(one * scale)), max(1, round(other * scale))
 
 
 def read_text(file: Path) -> str:

@@ -2,7 +2,10 @@
 
 import contextlib
 import hashlib
+import io
 import logging
+import os
+import stat
 import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
@@ -60,21 +63,29 @@ def check_images(entries: Sequence[Entry], *, skip_bad: bool, workers: int | Non
 
 
 @contextlib.contextmanager
-def image_file(path: Path) -> Iterator[bytes]:
+def image_file(path: str) -> Iterator[bytes]:
     """Its bytes. Raises a ShardError that gives the reason; the caller knows the file's name."""
     try:
-        if not path.is_file():
-            raise ShardError("no such file")
-        if path.name.lower().endswith(UNSUPPORTED_SUFFIXES):  # a raw photo would open as a TIFF of its thumbnail
+        status = os.stat(path)  # noqa: PTH116 (a Path takes as long to make as a small file to read)
+        if not stat.S_ISREG(status.st_mode):
+            raise FileNotFoundError
+        if path.lower().endswith(UNSUPPORTED_SUFFIXES):  # a raw photo would open as a TIFF of its thumbnail
             raise ShardError("unsupported format; convert it to JPEG or PNG")
-        if (size := path.stat().st_size) > MAX_FILE_BYTES:
+        if status.st_size > MAX_FILE_BYTES:
             raise ShardError(f"more than {MAX_FILE_BYTES:,} bytes; scale it down")
-        if size > _SNIFFED_BYTES and not has_image_header(path):
+        if status.st_size > _SNIFFED_BYTES and not has_image_header(Path(path)):
             raise ShardError("not an image in a supported format")
-        with _READING.borrowed(size):
-            yield path.read_bytes()
+        with _READING.borrowed(status.st_size):
+            yield _read(path)
+    except (FileNotFoundError, NotADirectoryError):
+        raise ShardError("no such file") from None
     except OSError as error:
         raise ShardError(str(error.strerror)) from error
+
+
+def _read(path: str) -> bytes:
+    with io.FileIO(path) as file:
+        return file.readall()
 
 
 def content_key(data: bytes) -> bytes:
@@ -83,7 +94,7 @@ def content_key(data: bytes) -> bytes:
 
 def read_checked(path: str, crc32: int) -> bytes:
     """The file as it was when it was checked."""
-    data = Path(path).read_bytes()
+    data = _read(path)
     if zlib.crc32(data) != crc32:
         raise ShardError(f"{visible(path)} changed while it was being read; start again")
     return data
@@ -100,7 +111,7 @@ def _check_all(entries: Sequence[Entry], pool: Executor) -> Iterator[Facts | str
 def _check(entry: Entry) -> Facts | str:
     """The file's facts, or why it cannot be packed."""
     try:
-        with image_file(Path(entry.path)) as data:
+        with image_file(entry.path) as data:
             if entry.label is None:
                 return "not in a class folder, and no label is given"
             return Facts(*probe(data), zlib.crc32(data), content_key(data))

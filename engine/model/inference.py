@@ -150,7 +150,7 @@ def _read(item: _Item) -> np.ndarray | Unreadable:
     if not isinstance(item, Path):
         return item
     try:
-        with image_file(item) as data:
+        with image_file(str(item)) as data:
             return decode(data)
     except ShardError as error:
         return Unreadable(item, str(error))

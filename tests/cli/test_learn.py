@@ -104,6 +104,17 @@ def test_steps_leave_out_the_images_that_calibrate_and_the_classifier_gets_them(
     assert learner.predict(source / "ant" / "000.png")[0].top[0].probability > 0.5
 
 
+@pytest.mark.gpu
+def test_a_gpu_adapts_calibrates_and_takes_known_classes(learnt, photos, tmp_path, capsys):
+    first = learnt(write_photos(tmp_path / "many", NAMES, train=24, test=0) / "train", "--device", "cuda")
+    model = learnt(
+        write_photos(tmp_path / "more", NAMES, train=28, test=0), "--from", first, "--device", "cuda", out="m"
+    )
+    assert [bool(task["trace"]) for task in read_results(model)["tasks"]] == [True, True]
+    lines = predictions(capsys, model, photos / "test", "--device", "cuda")
+    assert sum(line["known"] and f"/{line['label']}/" in line["path"] for line in lines) >= 18
+
+
 def test_another_methods_model_takes_new_classes_and_says_why_not_known_ones(learnt, train, refusal, photos, tmp_path):
     run = train("--method", "pectp", "--tasks", 1)
     assert "--method pectp takes only new classes" in refusal(learnt, photos, "--from", run)
