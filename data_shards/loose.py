@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from data_shards._sources.check import fingerprint
 from data_shards._sources.source import checked, require_source
 from data_shards.index import SAMPLE, SPLITS, ShardSet
 
@@ -35,4 +36,6 @@ def open_loose(
             table[field] = [getattr(facts[entry.path], field) for entry in entries]
         digest = hashlib.sha256(json.dumps(list(labels)).encode() + table.tobytes()).hexdigest()
         train, test = (table[table["split"] == split] for split in range(len(SPLITS)))
-        yield ShardSet(source, tuple(labels), (), train, test, digest, None, tuple(entry.path for entry in entries))
+        files = tuple(entry.path for entry in entries)
+        prints = {(0, place): fingerprint(facts[path].content) for place, path in enumerate(files)}
+        yield ShardSet(source, tuple(labels), (), train, test, digest, None, files, fingerprints=prints)

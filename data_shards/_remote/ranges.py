@@ -4,6 +4,7 @@ A piece is a run of one class's samples in a tar. Pieces follow from the index a
 """
 
 import functools
+import io
 import logging
 import os
 import zlib
@@ -11,6 +12,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -33,8 +35,15 @@ def _places(samples: np.ndarray) -> np.ndarray:
     return samples["shard"].astype(np.int64) << 42 | samples["offset"]
 
 
-def _cut(data: bytes, start: int, samples: np.ndarray) -> list[bytes]:
-    return [data[offset - start : offset - start + size] for offset, size in samples[["offset", "size"]].tolist()]
+def _cut(file: BinaryIO, start: int, samples: np.ndarray) -> list[bytes]:
+    """The samples' records, from a file that holds their tar from byte `start` on."""
+    return [read_at(file, offset - start, size) for offset, size in samples[["offset", "size"]].tolist()]
+
+
+def _extent(samples: np.ndarray) -> tuple[int, int, int]:
+    """The shard, first byte and size of a run of samples."""
+    first, last = samples[[0, -1]]
+    return int(first["shard"]), int(first["offset"]), int(last["offset"] + last["size"] - first["offset"])
 
 
 def _sound(records: Sequence[bytes], samples: np.ndarray) -> bool:
@@ -84,9 +93,7 @@ class Ranges:
         return self._table[self._bounds[piece] : self._bounds[piece + 1]]
 
     def _span(self, piece: int) -> tuple[int, int, int]:
-        """Its shard, first byte and size."""
-        first, last = self._samples(piece)[[0, -1]]
-        return int(first["shard"]), int(first["offset"]), int(last["offset"] + last["size"] - first["offset"])
+        return _extent(self._samples(piece))
 
     def _homes(self, piece: int) -> tuple[Path, Path, Path]:
         """Where it may be: alone in the cache, in a whole tar there, or in a set that was fetched for use offline."""
@@ -101,7 +108,7 @@ class Ranges:
     def _stored(self, piece: int, samples: np.ndarray) -> list[bytes] | None:
         for path, start in zip(self._homes(piece), (self._span(piece)[1], 0, 0), strict=True):
             with suppress(FileNotFoundError), path.open("rb") as file:
-                records = [read_at(file, offset - start, size) for offset, size in samples[["offset", "size"]].tolist()]
+                records = _cut(file, start, samples)
                 if _sound(records, samples):
                     with suppress(OSError):
                         os.utime(path)
@@ -113,16 +120,15 @@ class Ranges:
         if self._fetches[piece] < FETCHES or 2 * samples["size"].sum() > size or self._whole_tars:
             whole = dict(zip(self._samples(piece)["offset"].tolist(), self._obtain(piece), strict=True))
             return [whole[offset] for offset in samples["offset"].tolist()]
-        return [self._from_server(sample)[0] for sample in samples[:, None]]
+        return [self._from_server(sample) for sample in samples[:, None]]
 
-    def _from_server(self, samples: np.ndarray) -> tuple[bytes, int]:
-        """The bytes from the first of the samples to the last, and where they start."""
-        start = int(samples["offset"][0])
-        size, name = (
-            int(samples["offset"][-1] + samples["size"][-1]) - start,
-            self._set.shards[samples["shard"][0]].name,
+    def _from_server(self, samples: np.ndarray) -> bytes:
+        """The bytes from the first of the samples to the last."""
+        shard, start, size = _extent(samples)
+        name = self._set.shards[shard].name
+        return self._remote.part(
+            name, start, size, lambda data: _sound(_cut(io.BytesIO(data), start, samples), samples)
         )
-        return self._remote.part(name, start, size, lambda data: _sound(_cut(data, start, samples), samples)), start
 
     def _obtain(self, piece: int) -> list[bytes]:
         """The piece's records. Only one thread of one process fetches them, and the others wait for that."""
@@ -130,10 +136,10 @@ class Ranges:
         if not self._whole_tars:
             with suppress(RangesIgnored), self._cache.filling(alone):
                 if (records := self._stored(piece, samples)) is None:
-                    data, start = self._from_server(samples)
+                    data = self._from_server(samples)
                     with self._cache.adding(alone, len(data)) as path:
                         path.write_bytes(data)
-                    records = _cut(data, start, samples)
+                    records = _cut(io.BytesIO(data), self._span(piece)[1], samples)
                     self._fetches[piece] += 1
                 return records
             self._whole_tars = True
@@ -146,5 +152,5 @@ class Ranges:
                 with self._cache.adding(tar, shard.bytes) as path:
                     self._remote.download(shard.name, path, functools.partial(has_checksum, shard.sha256), shard.bytes)
                     with path.open("rb") as file:
-                        records = [read_at(file, *place) for place in samples[["offset", "size"]].tolist()]
+                        records = _cut(file, 0, samples)
             return records

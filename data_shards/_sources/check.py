@@ -92,6 +92,11 @@ def content_key(data: bytes) -> bytes:
     return hashlib.sha256(data).digest()[:16]
 
 
+def fingerprint(content: bytes) -> int:
+    """A `content_key` in the 64 bits that a model keeps."""
+    return int.from_bytes(content[:8], signed=True)
+
+
 def read_checked(path: str, crc32: int) -> bytes:
     """The file as it was when it was checked."""
     data = _read(path)

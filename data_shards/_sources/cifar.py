@@ -21,15 +21,15 @@ def write_cifar100(folder: Path) -> None:
         return bool(check_integrity(path, CIFAR100.tgz_md5))
 
     cache, (url, _, file) = cache_folder("downloads", NAME.encode()), CIFAR100.url.rpartition("/")
-    for split in SPLITS:
-        with locked(cache):
-            if not intact(cache / CIFAR100.filename):  # torchvision's own download has no time-out
-                try:
-                    with replacing(cache / CIFAR100.filename) as path:
-                        Remote(url, url).download(file, path, intact, MOST_BYTES)
-                except ShardError as error:
-                    raise ShardError(f"{error}; try again, or put that file in {cache}") from error
-            dataset = CIFAR100(cache, train=split == "train", download=True)
+    with locked(cache):
+        if not intact(cache / CIFAR100.filename):  # torchvision's own download has no time-out
+            try:
+                with replacing(cache / CIFAR100.filename) as path:
+                    Remote(url, url).download(file, path, intact, MOST_BYTES)
+            except ShardError as error:
+                raise ShardError(f"{error}; try again, or put that file in {cache}") from error
+        datasets = {split: CIFAR100(cache, train=split == "train", download=True) for split in SPLITS}
+    for split, dataset in datasets.items():
         for name in dataset.classes:
             (folder / split / name).mkdir(parents=True)
         for number, (image, label) in enumerate(dataset):

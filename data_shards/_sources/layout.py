@@ -59,7 +59,8 @@ def list_folder(tree: Tree, archived: bool) -> list[Entry]:
 
 def _with_tables(root: Path, entries: Sequence[Entry], folders: set[str], listed: Mapping[str, Row]) -> list[Entry]:
     """An image with no label there has its folder's, if that is a class. One that a list of splits lacks is dropped."""
-    rows = [listed.get(_key(entry.path)) for entry in entries]
+    keys = [_key(entry.path) for entry in entries]
+    rows = list(map(listed.get, keys))
     pairs = {(row.label, entry.label): entry for entry, row in zip(entries, rows, strict=True) if row and row.label}
     names = _class_names(root, {(a, b): entry for (a, b), entry in pairs.items() if b in folders}, listed)
     classes = folders - {folder for label, folder in pairs if names[label] != folder}
@@ -75,8 +76,8 @@ def _with_tables(root: Path, entries: Sequence[Entry], folders: set[str], listed
             (found if entry.label in classes and _kind(entry.split) not in covered else left).append(entry)
     if left:
         log.warning("left out %s that no table lists, such as %s", counted(len(left), "image"), visible(left[0].name))
-    elsewhere = {path: listed[path] for path in listed.keys() - {_key(entry.path) for entry in entries}}
     if not classes:  # beside class folders, a photo that was deleted is not wanted
+        elsewhere = {path: listed[path] for path in listed.keys() - keys}
         found += [Entry(path, row.path, row.label and names[row.label], row.split) for path, row in elsewhere.items()]
     return settle_splits(
         sorted(found, key=lambda entry: entry.name), root, hold_out_if_untested=bool(covered or not classes)

@@ -169,15 +169,14 @@ def _plan(
 def _tasks(command: TrainCommand, classes: tuple[str, ...], order: int | None, version: int) -> Tasks:
     if command.task_classes:
         return tasks.read_task_classes(command.task_classes, classes)
-    if command.increment:
-        return tasks.cut(
-            tasks.class_order(classes, order), tasks.incremental_sizes(len(classes), command.base, command.increment)
-        )
     if command.recipe:
         count = RECIPES[command.recipe].tasks
     elif command.parent or not command.shards:
         count = 1 if command.parent else demo.TASKS
     else:
         count = (migrate if version == 1 else tasks).default_count(len(classes))
-    sizes = command.task_sizes or tasks.even_sizes(len(classes), command.tasks or count)
+    if command.increment:
+        sizes: Sequence[int] = tasks.incremental_sizes(len(classes), command.base, command.increment)
+    else:
+        sizes = command.task_sizes or tasks.even_sizes(len(classes), command.tasks or count)
     return tasks.cut(tasks.class_order(classes, order), sizes)

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from data_shards._sources.check import content_key, fingerprint
 from data_shards.decode import decode
 from data_shards.index import ShardSet
 from data_shards.read import read_images
-from engine.data.fingerprints import fingerprint
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ def decode_samples(shards: ShardSet, samples: np.ndarray) -> list[np.ndarray]:
     missing = [n for n, key in enumerate(keys) if key not in known]
     files = dict(zip((keys[n] for n in missing), read_images(shards, samples[missing]), strict=True))
     if shards.remote:  # they may have left the cache by the time that a method asks
-        shards.fingerprints.update({key: fingerprint(data) for key, data in files.items()})
+        shards.fingerprints.update({key: fingerprint(content_key(data)) for key, data in files.items()})
     fresh = {key: decode(data).ravel() for key, data in files.items()}
     known.update({key: pixels for key, pixels in fresh.items() if key[0] in kept})
     return [fresh[key] if key in fresh else known[key] for key in keys]

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from data_shards._sources.check import content_key
+from data_shards._sources.check import content_key, fingerprint
 from data_shards.index import ShardSet
 from data_shards.read import read_images
 from data_shards.text import counted
@@ -19,10 +19,6 @@ CHUNK = 32  # files in memory at a time
 log = logging.getLogger(__name__)
 
 
-def fingerprint(data: bytes) -> int:
-    return int.from_bytes(content_key(data)[:8], signed=True)
-
-
 def fingerprints(shards: ShardSet, samples: np.ndarray) -> np.ndarray:
     keys, known = samples[["shard", "offset"]].tolist(), shards.fingerprints
     missing = [n for n, key in enumerate(keys) if key not in known]
@@ -30,7 +26,7 @@ def fingerprints(shards: ShardSet, samples: np.ndarray) -> np.ndarray:
         shards.remote.prefetch(samples[missing])
     for rows in map(list, itertools.batched(missing, CHUNK)):
         for row, data in zip(rows, read_images(shards, samples[rows]), strict=True):
-            known[keys[row]] = fingerprint(data)
+            known[keys[row]] = fingerprint(content_key(data))
     return np.array([known[key] for key in keys], np.int64)
 
 

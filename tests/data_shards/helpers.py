@@ -9,6 +9,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+from fsspec.implementations.memory import MemoryFileSystem
 from PIL import Image
 from webdataset import TarWriter
 
@@ -66,6 +67,19 @@ def write_timm(folder: Path) -> dict[str, list[tuple[str, bytes]]]:
         expected[split] = sorted(zip(map(str, labels * count), images, strict=True))
     (folder / "_info.json").write_text(json.dumps({"name": "pets", "splits": splits}))
     return expected
+
+
+def in_memory(monkeypatch, scheme: str) -> MemoryFileSystem:
+    """An empty stand-in for the backend of `scheme`://."""
+
+    class StandIn(MemoryFileSystem):
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix(f"{scheme}://"))
+
+    monkeypatch.setattr(MemoryFileSystem, "store", {})
+    monkeypatch.setattr("fsspec.filesystem", {scheme: StandIn()}.__getitem__)
+    return StandIn()
 
 
 def both_splits(shards: ShardSet) -> dict[str, list[tuple[str, bytes]]]:

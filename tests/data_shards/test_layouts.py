@@ -7,7 +7,6 @@ import shutil
 import pyarrow
 import pyarrow.parquet
 import pytest
-from fsspec.implementations.memory import MemoryFileSystem
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,7 +16,7 @@ from data_shards.errors import ShardError
 from data_shards.locate import open_shards
 from data_shards.loose import open_loose
 from data_shards.pack import pack
-from tests.data_shards.helpers import both_splits, encode, noise, put
+from tests.data_shards.helpers import both_splits, encode, in_memory, noise, put
 
 CLASSES = ("heron", "jay", "train")
 IMAGES = [  # split, class, id, file
@@ -272,15 +271,9 @@ PARQUET = {
 
 
 def test_a_parquet_set_local_or_on_the_hub(tmp_path, monkeypatch):
-    class Hub(MemoryFileSystem):
-        @classmethod
-        def _strip_protocol(cls, path):
-            return super()._strip_protocol(path.removeprefix("hf://"))
-
-    monkeypatch.setattr(MemoryFileSystem, "store", {})
-    monkeypatch.setattr("fsspec.filesystem", {"hf": Hub()}.__getitem__)
+    hub = in_memory(monkeypatch, "hf")
     for name, data in PARQUET.items():
-        Hub().pipe_file(f"hf://datasets/owner/birds/{name}", put(tmp_path / "in", name, data))
+        hub.pipe_file(f"hf://datasets/owner/birds/{name}", put(tmp_path / "in", name, data))
     put(tmp_path / "in", "assets/banner.png")
     assert read(tmp_path / "in") == WHOLE
     assert read(tmp_path / "in" / next(iter(PARQUET)), 0)["train"] == WHOLE["train"]

@@ -3,10 +3,8 @@ import shutil
 import sys
 import traceback
 
-import fsspec
 import httpx2 as httpx
 import pytest
-from fsspec.implementations.memory import MemoryFileSystem
 
 from data_shards._foreign.indexing import Choices
 from data_shards.errors import ShardError
@@ -15,7 +13,7 @@ from data_shards.pack import pack
 from data_shards.verify import verify
 from engine import NacreError
 from engine.backbone.load import load_pretrained
-from tests.data_shards.helpers import both_splits, command, put, write_samples, write_timm
+from tests.data_shards.helpers import both_splits, command, in_memory, put, write_samples, write_timm
 
 TAR = "train-000001.tar"
 
@@ -150,23 +148,17 @@ def test_tars_from_elsewhere(server, indexed):
 
 @pytest.mark.usefixtures("cache")
 def test_bare_tars_in_a_bucket_are_listed_and_only_the_chosen_are_downloaded(tmp_path, monkeypatch):
-    class Bucket(MemoryFileSystem):
-        @classmethod
-        def _strip_protocol(cls, path):
-            return super()._strip_protocol(path.removeprefix("s3://"))
-
-    monkeypatch.setattr(MemoryFileSystem, "store", {})
-    monkeypatch.setattr(fsspec, "filesystem", {"s3": Bucket()}.__getitem__)
+    bucket = in_memory(monkeypatch, "s3")
     images = {}
     for name in ("train/0.tar", "val-0.tar", "test-0.tar"):
         [images[name]] = write_samples(tmp_path / name, [3])
-        Bucket().pipe_file(f"s3://bucket/pets/{name}", (tmp_path / name).read_bytes())
+        bucket.pipe_file(f"s3://bucket/pets/{name}", (tmp_path / name).read_bytes())
     shards = open_shards("s3://bucket/pets", Choices(test="val"))
     assert both_splits(shards) == {"train": [("3", images["train/0.tar"])], "test": [("3", images["val-0.tar"])]}
     assert open_shards("s3://bucket/pets").digest == shards.digest
     assert not (shards.folder / "test-0.tar").exists()
     for path in [*shards.folder.rglob("*.tar"), *shards.folder.glob("nacre-index/[!.]*")]:
-        Bucket().pipe_file(f"s3://bucket/indexed/{path.relative_to(shards.folder)}", path.read_bytes())
+        bucket.pipe_file(f"s3://bucket/indexed/{path.relative_to(shards.folder)}", path.read_bytes())
     streamed = open_shards("s3://bucket/indexed")
     assert both_splits(streamed) == both_splits(shards)
     assert not list(streamed.folder.rglob("*.tar"))
